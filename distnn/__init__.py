@@ -1,0 +1,54 @@
+"""distnn: fast distributed training of neural networks, with PyTorch's API."""
+
+import importlib.util
+import typing
+
+from distnn import autograd, ops
+from distnn.autograd import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
+from distnn.core.devices import device
+from distnn.core.dtypes import (
+    bfloat16,
+    can_cast,
+    dtype,
+    finfo,
+    float16,
+    float32,
+    float64,
+    get_default_dtype,
+    iinfo,
+    int8,
+    int16,
+    int32,
+    int64,
+    promote_types,
+    set_default_dtype,
+    uint8,
+)
+from distnn.core.dtypes import bool_ as bool
+from distnn.core.random import (
+    Generator,
+    default_generator,
+    get_rng_state,
+    initial_seed,
+    manual_seed,
+    seed,
+    set_rng_state,
+)
+from distnn.core.size import Size
+from distnn.core.tensor import Tensor
+from distnn.ops.namespace import *
+from distnn_kernels.cpu.jit.threads import get_num_threads, set_num_threads
+
+__version__ = "0.1.0"
+
+half, float, double, short, int, long = float16, float32, float64, int16, int32, int64
+
+if typing.TYPE_CHECKING:
+    from distnn import distributed, nn, optim, parallel, utils
+
+
+def __getattr__(name: str) -> typing.Any:
+    """Sub-packages load on first use, so that `import distnn` alone reaches all of them."""
+    if not name.isidentifier() or importlib.util.find_spec(f"distnn.{name}") is None:
+        raise AttributeError(f"module 'distnn' has no attribute {name!r}")
+    return importlib.import_module(f"distnn.{name}")

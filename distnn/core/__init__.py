@@ -1,0 +1,1 @@
+"""Tensors, dtypes, devices and random generators. Ops and autograd add to `Tensor` from above."""

@@ -1,0 +1,95 @@
+"""Random generators. Seeded alike, they give PyTorch's numbers: its CPU generator is MT19937."""
+
+import operator
+import secrets
+import struct
+
+import numpy as np
+
+from distnn.core import devices
+from distnn.core.tensor import Tensor, wrap
+
+_DEFAULT_SEED = 67280421310721
+_STATE = struct.Struct("<QQQd?624I")  # seed, masks drawn, position, spare normal, whether there is one, words
+_MASK_64 = 2**64 - 1
+
+
+class Generator:
+    def __init__(self, device: "str | devices.device" = "cpu") -> None:
+        self.device = devices.resolve(device)
+        self.stream = 0  # generators with one seed but different streams draw different dropout masks
+        self.manual_seed(_DEFAULT_SEED)
+
+    def manual_seed(self, seed: int) -> "Generator":
+        seed = operator.index(seed)
+        if not -(2**63) <= seed <= _MASK_64:
+            raise ValueError(f"a seed must fit in 64 bits, but got {seed}")
+        self._seed, self._masks_drawn = seed & _MASK_64, 0
+        self._twister = np.random.RandomState(seed & 0xFFFFFFFF)
+        self.spare_normal: float | None = None
+        return self
+
+    def seed(self) -> int:
+        return self.manual_seed(secrets.randbits(64)).initial_seed()
+
+    def initial_seed(self) -> int:
+        return self._seed
+
+    def get_state(self) -> Tensor:
+        state, spare = self._twister.get_state(legacy=False)["state"], self.spare_normal
+        packed = _STATE.pack(self._seed, self._masks_drawn, state["pos"], spare or 0, spare is not None, *state["key"])
+        return wrap(np.frombuffer(packed, np.uint8).copy())
+
+    def set_state(self, new_state: Tensor) -> "Generator":
+        packed = new_state.numpy().tobytes()
+        if len(packed) != _STATE.size:
+            raise RuntimeError(f"Expected a generator state of {_STATE.size} bytes, but got {len(packed)}")
+        seed, masks_drawn, position, spare, has_spare, *words = _STATE.unpack(packed)
+        if position > len(words):
+            raise RuntimeError(f"Invalid generator state: position {position} of {len(words)}")
+        self._twister.set_state(("MT19937", np.array(words, np.uint32), position))
+        self._seed, self._masks_drawn, self.spare_normal = seed, masks_drawn, spare if has_spare else None
+        return self
+
+    def words(self, count: int) -> np.ndarray:
+        """The next 32-bit outputs."""
+        return self._twister.randint(0, 2**32, count, np.uint32)
+
+    def double_words(self, count: int) -> np.ndarray:
+        halves = self.words(2 * count).astype(np.uint64)
+        return halves[::2] << 32 | halves[1::2]
+
+    def next_mask_key(self) -> int:
+        """A signed 64-bit key for a counter-based mask. It leaves the other numbers' sequence alone."""
+        self._masks_drawn += 1
+        key = 0
+        for part in (self._seed, self.stream, self._masks_drawn):  # SplitMix64's finaliser
+            key = (key + part + 0x9E3779B97F4A7C15) & _MASK_64
+            key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9 & _MASK_64
+            key = (key ^ key >> 27) * 0x94D049BB133111EB & _MASK_64
+            key ^= key >> 31
+        return key - 2**63
+
+
+default_generator = Generator()
+default_generator.seed()
+
+
+def manual_seed(seed: int) -> Generator:
+    return default_generator.manual_seed(int(seed))
+
+
+def seed() -> int:
+    return default_generator.seed()
+
+
+def initial_seed() -> int:
+    return default_generator.initial_seed()
+
+
+def get_rng_state() -> Tensor:
+    return default_generator.get_state()
+
+
+def set_rng_state(new_state: Tensor) -> None:
+    default_generator.set_state(new_state)

@@ -1,0 +1,8 @@
+"""Layers as functions."""
+
+from distnn.nn.functional.activations import *
+from distnn.nn.functional.classification_losses import *
+from distnn.nn.functional.convolutions import *
+from distnn.nn.functional.dropouts import *
+from distnn.nn.functional.pools import *
+from distnn.ops.matmul import linear

@@ -1,0 +1,11 @@
+"""Layers as modules, a family a file."""
+
+from distnn.nn.modules.activation import *
+from distnn.nn.modules.container import *
+from distnn.nn.modules.conv import *
+from distnn.nn.modules.dropout import *
+from distnn.nn.modules.flatten import *
+from distnn.nn.modules.linear import *
+from distnn.nn.modules.loss import *
+from distnn.nn.modules.module import *
+from distnn.nn.modules.pooling import *

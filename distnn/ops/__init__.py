@@ -1,0 +1,17 @@
+"""Tensor operations, a family a file. Importing a family binds its methods and fills `namespace`."""
+
+from distnn.ops import (
+    arithmetic,
+    comparison,
+    conversion,
+    creation,
+    indexing,
+    joining,
+    matmul,
+    printing,
+    random,
+    reductions,
+    softmax,
+    transcendental,
+    views,
+)

@@ -1,0 +1,207 @@
+"""New tensors: from data, and filled."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from distnn.core import devices, dtypes
+from distnn.core.binding import bind, method
+from distnn.core.size import Size, new_shape
+from distnn.core.tensor import Tensor, wrap
+from distnn.ops.declaration import op
+from distnn_kernels.layout import is_dense
+
+
+def finished(result: Tensor, requires_grad: bool) -> Tensor:
+    return result.requires_grad_() if requires_grad else result
+
+
+def number_for(dtype: dtypes.dtype, value: Any) -> bool | int | float:
+    """A Python number of the dtype's kind, if `value` fits in the dtype."""
+    value = value.item() if isinstance(value, np.generic | Tensor) else value
+    if not isinstance(value, int | float):
+        raise TypeError(f"expected a number, but got {type(value).__name__}")
+    if dtype is dtypes.bool_:
+        return bool(value)
+    if dtype.is_floating_point:
+        fits = not math.isfinite(value) or abs(value) <= dtypes.LIMITS[dtype].max
+    else:
+        limits = dtypes.LIMITS[dtype]
+        fits = (limits.min if dtype.is_signed else -limits.max) <= value <= limits.max  # unsigned types wrap round
+    if not fits:
+        raise RuntimeError(f"value {value} cannot be converted to type {dtype} without overflow")
+    return float(value) if dtype.is_floating_point else int(value)
+
+
+@op(method=False)
+def from_numpy(array: np.ndarray) -> Tensor:
+    """A tensor that shares the array's memory."""
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"expected np.ndarray (got {type(array).__name__})")
+    if not array.dtype.isnative:
+        raise ValueError(f"the array's byte order ({array.dtype.str}) is not the machine's; convert it with astype()")
+    dtype = dtypes.from_numpy_dtype(array.dtype)
+    if not _is_shareable(array):
+        raise ValueError(
+            f"the array's strides {array.strides} must be non-negative multiples of its item size; use array.copy()"
+        )
+    return wrap(array.view(dtype.numpy, np.ndarray))  # a view, since the owner may assign to the array's `shape`
+
+
+def _is_shareable(array: np.ndarray) -> bool:
+    steps = (stride for size, stride in zip(array.shape, array.strides) if size > 1)
+    return array.flags.c_contiguous or all(stride >= 0 and stride % array.itemsize == 0 for stride in steps)
+
+
+def _natural_dtype(data: Any) -> dtypes.dtype:
+    if isinstance(data, Tensor):
+        return data.dtype
+    if isinstance(data, np.ndarray | np.generic):
+        return dtypes.from_numpy_dtype(data.dtype.newbyteorder("="))
+    if isinstance(data, int | float):
+        return dtypes.of_number(data)
+    if isinstance(data, str | bytes | dict | set) or not hasattr(data, "__len__"):
+        error = TypeError if isinstance(data, str) else RuntimeError
+        raise error(f"Could not infer dtype of {type(data).__name__}")
+    kinds = set(map(type, data))
+    if kinds <= {bool, int, float}:
+        found = {dtypes.of_number(kind()) for kind in kinds}
+    else:
+        found = set(map(_natural_dtype, data))
+    return functools.reduce(dtypes.promote_types, found) if found else dtypes.get_default_dtype()
+
+
+def _without_tensors(data: Any) -> Any:
+    if isinstance(data, Tensor):
+        return data._device.kernels.to_host(data._array)
+    if isinstance(data, list | tuple) and not set(map(type, data)) <= {bool, int, float}:
+        return [_without_tensors(part) for part in data]
+    return data
+
+
+@op(method=False)
+def tensor(
+    data: Any, *, dtype: Any = None, device: Any = None, requires_grad: bool = False, pin_memory: bool = False
+) -> Tensor:
+    """A copy of nested sequences, a number, an array or a tensor."""
+    natural = _natural_dtype(data)
+    dtype = dtypes.checked(dtype, natural)
+    if isinstance(data, Tensor):
+        return finished(data.detach().to(device, dtype, copy=True), requires_grad)
+    try:
+        with np.errstate(all="ignore"):
+            array = np.array(_without_tensors(data), dtype.numpy, order="C")
+    except OverflowError as error:
+        raise RuntimeError(f"value cannot be converted to type {dtype} without overflow: {error}") from None
+    device = devices.resolve(device)
+    return finished(wrap(device.kernels.from_host(array), device), requires_grad)
+
+
+@op(method=False)
+def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
+    """Like `tensor`, but shares memory and history where it can."""
+    if isinstance(data, np.ndarray) and data.dtype in dtypes.BY_NUMPY and _is_shareable(data):
+        data = from_numpy(data)
+    return data.to(device, dtype) if isinstance(data, Tensor) else tensor(data, dtype=dtype, device=device)
+
+
+def _construct(self: Tensor, *args: Any, device: Any = None) -> None:
+    """`Tensor(data)` or `Tensor(*sizes)`, of the default dtype."""
+    made = construct(dtypes.get_default_dtype(), args, device)
+    self._array, self._storage, self._device = made._exposed(), made._storage, made._device
+
+
+def construct(dtype: dtypes.dtype, args: tuple[Any, ...], device: Any = None) -> Tensor:
+    if len(args) == 1 and not isinstance(args[0], int | np.integer | Size):
+        return as_tensor(args[0], dtype, device)
+    return empty(*args or (0,), dtype=dtype, device=device)
+
+
+bind("__init__", _construct)
+
+
+@op(method=False)
+def empty(
+    *sizes: Any, size: Any = None, dtype: Any = None, device: Any = None, requires_grad: bool = False, pin_memory: bool = False
+) -> Tensor:  # fmt: skip
+    shape, device = new_shape(sizes if size is None else (size,)), devices.resolve(device)
+    array = device.kernels.empty(shape, dtypes.checked(dtype, dtypes.get_default_dtype()).numpy)
+    return finished(wrap(array, device), requires_grad)
+
+
+@op(method=False)
+def empty_like(
+    input: Tensor, *, dtype: Any = None, device: Any = None, requires_grad: bool = False, pin_memory: bool = False
+) -> Tensor:
+    """Keeps the order of the input's strides."""
+    array, device = input._array, devices.resolve(device, input._device)
+    numpy_type, strides = dtypes.checked(dtype, input.dtype).numpy, None
+    if not input.is_contiguous() and is_dense(array.shape, array.strides, array.itemsize):
+        strides = tuple(stride // array.itemsize * numpy_type.itemsize for stride in array.strides)
+    return finished(wrap(device.kernels.empty(array.shape, numpy_type, strides), device), requires_grad)
+
+
+@method()
+def new_empty(self: Tensor, *sizes: Any, dtype: Any = None, device: Any = None, **options: Any) -> Tensor:
+    return empty(*sizes, dtype=dtype or self.dtype, device=self._device if device is None else device, **options)
+
+
+@method()
+def new_tensor(self: Tensor, data: Any, *, dtype: Any = None, device: Any = None, **options: Any) -> Tensor:
+    return tensor(data, dtype=dtype or self.dtype, device=self._device if device is None else device, **options)
+
+
+def filling(make: Callable[..., Tensor], fill: Callable[..., Any]) -> Callable[..., Tensor]:
+    """`make`, one of the `empty` functions, followed by `fill(tensor)` and, if asked, `requires_grad_`."""
+
+    def filled(*args: Any, requires_grad: bool = False, **options: Any) -> Tensor:
+        result = make(*args, **options)
+        fill(result)
+        return finished(result, requires_grad)
+
+    return filled
+
+
+def _fill_with(value: Any) -> Callable[[Tensor], None]:
+    return lambda blank: blank._device.kernels.copy_into(blank._array, number_for(blank.dtype, value))
+
+
+zeros = op("zeros", method=False)(filling(empty, _fill_with(0)))
+ones = op("ones", method=False)(filling(empty, _fill_with(1)))
+zeros_like = op("zeros_like", method=False)(filling(empty_like, _fill_with(0)))
+ones_like = op("ones_like", method=False)(filling(empty_like, _fill_with(1)))
+bind("new_zeros", filling(new_empty, _fill_with(0)))
+bind("new_ones", filling(new_empty, _fill_with(1)))
+
+
+@op(method=False)
+def full(size: Any, fill_value: Any, *, dtype: Any = None, **options: Any) -> Tensor:
+    value = fill_value.item() if isinstance(fill_value, np.generic | Tensor) else fill_value
+    return filling(empty, _fill_with(value))(size, dtype=dtype or dtypes.of_number(value), **options)
+
+
+@op(method=False)
+def full_like(input: Tensor, fill_value: Any, **options: Any) -> Tensor:
+    return filling(empty_like, _fill_with(fill_value))(input, **options)
+
+
+@method()
+def new_full(self: Tensor, size: Any, fill_value: Any, **options: Any) -> Tensor:
+    return filling(new_empty, _fill_with(fill_value))(self, size, **options)
+
+
+@op(method=False)
+def arange(start: Any = 0, end: Any = None, step: Any = 1, *, dtype: Any = None, **options: Any) -> Tensor:
+    bounds = (0, start, step) if end is None else (start, end, step)
+    start, end, step = bounds = tuple(x.item() if isinstance(x, np.generic | Tensor) else x for x in bounds)
+    whole = not any(isinstance(x, float) for x in bounds)
+    if step == 0 or not (math.isfinite(start) and math.isfinite(end)) or (end - start) * step < 0:
+        raise RuntimeError(f"arange cannot go from {start} to {end} in steps of {step}")
+    count = len(range(start, end, step)) if whole else math.ceil((end - start) / step)
+    if count >= 2**62:
+        raise RuntimeError(f"arange from {start} to {end} in steps of {step} has too many elements")
+    values = start + step * np.arange(count, dtype=np.int64 if whole else np.float64)
+    return tensor(values, dtype=dtype or (dtypes.int64 if whole else dtypes.get_default_dtype()), **options)

@@ -1,0 +1,190 @@
+"""Sums and extremes."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+from distnn.autograd.graph import record
+from distnn.core import dtypes
+from distnn.core.binding import method
+from distnn.core.size import axes_of, axis_of
+from distnn.core.tensor import Tensor, wrap
+from distnn.ops.arithmetic import maximum, minimum
+from distnn.ops.declaration import op
+from distnn.ops.indexing import grid_indices, take_at
+from distnn.ops.views import reshaped
+
+Shape = tuple[int, ...]
+
+
+class ValuesAndIndices(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def reduced_axes(input: Tensor, dim: Any) -> Shape:
+    """The rising axes that a `dim` argument names; None and an empty list name all."""
+    ndim = input._array.ndim
+    if dim is None or (isinstance(dim, tuple | list) and not dim):
+        return tuple(range(ndim))
+    return tuple(sorted(axes_of(dim, ndim)))[:ndim]
+
+
+def reduced_shape(shape: Shape, axes: Shape, keepdim: bool) -> Shape:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape) if keepdim or axis not in axes)
+
+
+def folded(input: Tensor, name: str, axes: Shape, keepdim: bool) -> Tensor:
+    """A kernel's reduction, outside the graph."""
+    array = input._device.kernels.reduce(input._array, name, axes)
+    return wrap(array if keepdim else array.squeeze(axes), input._device)
+
+
+def sum_backward(grad: Tensor, needs: Any, shape: Shape, axes: Shape) -> tuple[Tensor]:
+    return (reshaped(grad, reduced_shape(shape, axes, True)).expand(shape),)
+
+
+def accumulating(input: Tensor, dtype: Any) -> Tensor:
+    """The input in the dtype that sums and products of it have."""
+    if dtype is None:
+        return input if input._array.dtype in dtypes.FLOATS else input.long()
+    return input.to(dtype)
+
+
+@op("sum")
+def total(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    input, axes = accumulating(input, dtype), reduced_axes(input, dim)
+    return record(folded(input, "sum", axes, keepdim), sum_backward, (input,), input._array.shape, axes)
+
+
+@functools.lru_cache(1024)
+def _broadcast_axes(shape: Shape, target: Shape) -> Shape:
+    added = len(shape) - len(target)
+    if added < 0 or any(size not in (1, own) for size, own in zip(target, shape[added:])):
+        raise RuntimeError(f"size {list(target)} is not expandable to size {list(shape)}")
+    return tuple(axis for axis, size in enumerate((1,) * added + target) if size == 1)
+
+
+def sum_to_backward(grad: Tensor, needs: Any, shape: Shape) -> tuple[Tensor]:
+    return (grad.expand(shape),)
+
+
+@method()
+def _sum_to(self: Tensor, shape: Shape) -> Tensor:
+    """Undo broadcasting from `shape`."""
+    array = self._array
+    summed = self._device.kernels.reduce(array, "sum", _broadcast_axes(array.shape, shape)).reshape(shape)
+    return record(wrap(summed, self._device), sum_to_backward, (self,), array.shape)
+
+
+def mean_backward(grad: Tensor, needs: Any, shape: Shape, axes: Shape) -> tuple[Tensor]:
+    return sum_backward(grad / math.prod(shape[axis] for axis in axes), needs, shape, axes)
+
+
+@op()
+def mean(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    input, axes = input if dtype is None else input.to(dtype), reduced_axes(input, dim)
+    if not input.is_floating_point():
+        raise RuntimeError(f"mean(): the input's dtype must be a floating point one, but got {input.dtype}")
+    shape = input._array.shape
+    sums = folded(input.float() if input._array.itemsize == 2 else input, "sum", axes, keepdim)
+    result = sums.div_(math.prod(shape[axis] for axis in axes)).to(input.dtype)
+    return record(result, mean_backward, (input,), shape, axes)
+
+
+def _check_not_empty(input: Tensor, name: str, dim: Any, axes: Shape) -> None:
+    if any(input._array.shape[axis] == 0 for axis in axes):
+        error = RuntimeError if dim is None or dim == () else IndexError
+        raise error(f"{name}(): cannot reduce over an empty dimension (dim={dim}) of shape {list(input.shape)}")
+
+
+def extreme_backward(grad: Tensor, needs: Any, input: Tensor, result: Tensor, axes: Shape) -> tuple[Tensor]:
+    """Ties share the gradient evenly."""
+    kept = reduced_shape(input._array.shape, axes, True)
+    winners = (input == reshaped(result, kept)) | input.isnan()
+    return (winners._choose(reshaped(grad, kept) / total(winners, axes, True), 0),)
+
+
+def _extreme(name: str, input: Tensor, dim: Any, keepdim: bool) -> Tensor:
+    axes = reduced_axes(input, dim)
+    _check_not_empty(input, name, dim, axes)
+    result = folded(input, name, axes, keepdim)
+    return record(result, extreme_backward, (input,), input, result, axes)
+
+
+@op()
+def amax(input: Tensor, dim: Any = (), keepdim: bool = False) -> Tensor:
+    return _extreme("max", input, dim, keepdim)
+
+
+@op()
+def amin(input: Tensor, dim: Any = (), keepdim: bool = False) -> Tensor:
+    return _extreme("min", input, dim, keepdim)
+
+
+def _located(name: str, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    array, axes = input._array, reduced_axes(input, None if dim is None else axis_of(dim, input.ndim))
+    _check_not_empty(input, f"arg{name}", dim or 0, axes)
+    found = input._device.kernels.locate(*((array, name, axes[0]) if len(axes) == 1 else (array.reshape(-1), name, 0)))
+    return wrap(found.reshape(reduced_shape(array.shape, axes, keepdim)), input._device)
+
+
+def _not_bool(input: Tensor, name: str) -> Tensor:
+    if input.dtype is dtypes.bool_:
+        raise RuntimeError(f"{name}() does not support bool input")
+    return input
+
+
+@op()
+def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return _located("max", _not_bool(input, "argmax"), dim, keepdim)
+
+
+@op()
+def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return _located("min", _not_bool(input, "argmin"), dim, keepdim)
+
+
+def _extreme_with_indices(name: str, input: Tensor, dim: int, keepdim: bool) -> ValuesAndIndices:
+    indices = _located(name, input, dim, True)
+    if not input.ndim:
+        return ValuesAndIndices(input.clone(), indices)
+    axis = axis_of(dim, input.ndim)
+    values = take_at(input, range(input.ndim), grid_indices(indices, axis))
+    return (
+        ValuesAndIndices(values, indices) if keepdim else ValuesAndIndices(values.squeeze(axis), indices.squeeze(axis))
+    )
+
+
+def _either_form(name: str, input: Tensor, dim: Any, keepdim: bool, other: Tensor | None) -> Any:
+    if other is not None or isinstance(dim, Tensor):
+        return (maximum if name == "max" else minimum)(input, dim if other is None else other)
+    return _extreme(name, input, None, False) if dim is None else _extreme_with_indices(name, input, dim, keepdim)
+
+
+@op("max")
+def largest(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
+    """Of all elements; or (values, indices) along `dim`; or, given a tensor, elementwise."""
+    return _either_form("max", input, dim, keepdim, other)
+
+
+@op("min")
+def smallest(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
+    """Of all elements; or (values, indices) along `dim`; or, given a tensor, elementwise."""
+    return _either_form("min", input, dim, keepdim, other)
+
+
+def _logical(name: str, input: Tensor, dim: Any, keepdim: bool) -> Tensor:
+    axes = () if isinstance(dim, tuple | list) and not dim else reduced_axes(input, dim)
+    result = folded(input.bool(), name, axes, keepdim)
+    return result.byte() if input.dtype is dtypes.uint8 else result
+
+
+@op("all")
+def all_true(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return _logical("prod", input, dim, keepdim)
+
+
+@op("any")
+def any_true(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return _logical("sum", input, dim, keepdim)

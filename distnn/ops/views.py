@@ -1,0 +1,237 @@
+"""Ops whose results share their input's memory."""
+
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from distnn.autograd.aliasing import record_view
+from distnn.autograd.graph import record
+from distnn.core.binding import bind, method
+from distnn.core.size import axes_of, axis_of, integers
+from distnn.core.tensor import Tensor, wrap
+from distnn.ops.declaration import op
+
+
+def _resolved(shape: tuple[int, ...], count: int) -> tuple[int, ...]:
+    """`shape` with its -1, if any, worked out."""
+    known = math.prod(shape)
+    if known == count and (not shape or min(shape) >= 0):
+        return shape
+    if shape.count(-1) > 1:
+        raise RuntimeError(f"only one dimension can be inferred, but got shape {list(shape)}")
+    if -1 in shape and known == count == 0:
+        raise RuntimeError(f"cannot reshape tensor of 0 elements into shape {list(shape)}: -1 could be any size")
+    if min(shape, default=0) != -1 or not known or count % known:
+        raise RuntimeError(f"shape '{list(shape)}' is invalid for input of size {count}")
+    return tuple(count // -known if size == -1 else size for size in shape)
+
+
+def view_backward(grad: Tensor, needs: Any, shape: tuple[int, ...]) -> tuple[Tensor]:
+    return (reshaped(grad, shape),)
+
+
+def reshaped(input: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """`reshape`, for a shape that is known to be right."""
+    kernels = input._device.kernels
+    array = kernels.reshaped(input._exposed(), shape)
+    if array is not None:
+        return record_view(input, array, view_backward, input._array.shape)
+    result = wrap(kernels.copy(input._array).reshape(shape), input._device)
+    return record(result, view_backward, (input,), input._array.shape)
+
+
+@op()
+def reshape(input: Tensor, *sizes: Any, shape: Any = None) -> Tensor:
+    return reshaped(input, _resolved(integers(sizes if shape is None else (shape,)), input._array.size))
+
+
+@method()
+def view(self: Tensor, *sizes: Any, size: Any = None) -> Tensor:
+    shape = _resolved(integers(sizes if size is None else (size,)), self._array.size)
+    array = self._device.kernels.reshaped(self._exposed(), shape)
+    if array is None:
+        raise RuntimeError(
+            f"view size {list(shape)} is not compatible with input tensor's size {list(self.shape)} "
+            f"and stride {list(self.stride())}. Use .reshape(...) instead."
+        )
+    return record_view(self, array, view_backward, self._array.shape)
+
+
+@method()
+def view_as(self: Tensor, other: Tensor) -> Tensor:
+    return view(self, other._array.shape)
+
+
+@method()
+def reshape_as(self: Tensor, other: Tensor) -> Tensor:
+    return reshape(self, other._array.shape)
+
+
+@op()
+def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    shape = input._array.shape
+    first, last = axis_of(start_dim, len(shape)), axis_of(end_dim, len(shape))
+    if first > last:
+        raise RuntimeError(f"flatten() has invalid args: start_dim {start_dim} cannot come after end_dim {end_dim}")
+    if first == last and shape:
+        return input
+    return reshaped(input, shape[:first] + (math.prod(shape[first : last + 1]),) + shape[last + 1 :])
+
+
+@op()
+def unsqueeze(input: Tensor, dim: int) -> Tensor:
+    shape = input._array.shape
+    axis = axis_of(dim, len(shape) + 1)
+    return reshaped(input, shape[:axis] + (1,) + shape[axis:])
+
+
+@op()
+def squeeze(input: Tensor, *dims: Any, dim: Any = None) -> Tensor:
+    shape = input._array.shape
+    axes = axes_of(integers(dims or (dim,)), len(shape)) if dims or dim is not None else range(len(shape))
+    return reshaped(input, tuple(size for axis, size in enumerate(shape) if size != 1 or axis not in axes))
+
+
+def permute_backward(grad: Tensor, needs: Any, order: Sequence[int]) -> tuple[Tensor]:
+    return (permuted(grad, sorted(range(len(order)), key=order.__getitem__)),)
+
+
+def permuted(input: Tensor, order: Sequence[int]) -> Tensor:
+    return record_view(input, input._exposed().transpose(order), permute_backward, order)
+
+
+@op()
+def permute(input: Tensor, *order: Any, dims: Any = None) -> Tensor:
+    order = integers(order if dims is None else (dims,))
+    if len(order) != input._array.ndim:
+        raise RuntimeError(f"permute: a tensor of {input._array.ndim} dimensions cannot take the order {list(order)}")
+    return permuted(input, axes_of(order, len(order)))
+
+
+@op("transpose", "swapaxes", "swapdims")
+def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
+    order = list(range(input._array.ndim))
+    first, second = axis_of(dim0, len(order)), axis_of(dim1, len(order))
+    if order:
+        order[first], order[second] = second, first
+    return permuted(input, order)
+
+
+@op()
+def t(input: Tensor) -> Tensor:
+    if input._array.ndim > 2:
+        raise RuntimeError(f"t() expects a tensor with <= 2 dimensions, but self is {input._array.ndim}D")
+    return _reversed_axes(input)
+
+
+def _reversed_axes(self: Tensor) -> Tensor:
+    return permuted(self, range(self._array.ndim)[::-1])
+
+
+def _matrix_transposed(self: Tensor) -> Tensor:
+    if self._array.ndim == 1:
+        raise RuntimeError("tensor.mT is only supported on matrices or batches of matrices. Got 1-D tensor.")
+    return transpose(self, -2, -1) if self._array.ndim else self
+
+
+bind("T", property(_reversed_axes))
+bind("mT", property(_matrix_transposed))
+
+
+@op("movedim", "moveaxis")
+def movedim(input: Tensor, source: Any, destination: Any) -> Tensor:
+    ndim = input._array.ndim
+    sources, places = axes_of(source, ndim), axes_of(destination, ndim)
+    if len(sources) != len(places):
+        raise RuntimeError(f"movedim: source {source} and destination {destination} must have as many dims")
+    order = [axis for axis in range(ndim) if axis not in sources]
+    for place, axis in sorted(zip(places, sources)) if ndim else ():
+        order.insert(place, axis)
+    return permuted(input, order)
+
+
+def expand_backward(grad: Tensor, needs: Any) -> tuple[Tensor]:
+    return (grad,)
+
+
+@method()
+def expand(self: Tensor, *sizes: Any, size: Any = None) -> Tensor:
+    wanted, array = integers(sizes if size is None else (size,)), self._exposed()
+    added = len(wanted) - array.ndim
+    if added < 0:
+        raise RuntimeError(f"expand: {list(wanted)} has fewer dimensions than the tensor's shape {list(array.shape)}")
+    shape, strides = [], []
+    for dim, (new, old, stride) in enumerate(zip(wanted, (1,) * added + array.shape, (0,) * added + array.strides)):
+        new = old if new == -1 and dim >= added else new
+        if new < 0 or old not in (1, new):
+            raise RuntimeError(
+                f"The expanded size of the tensor ({new}) must match the existing size ({old}) at non-singleton "
+                f"dimension {dim}.  Target sizes: {list(wanted)}.  Tensor sizes: {list(array.shape)}"
+            )
+        shape.append(new)
+        strides.append(stride if new == old else 0)
+    return record_view(self, self._device.kernels.restrided(array, shape, strides), expand_backward)
+
+
+@method()
+def expand_as(self: Tensor, other: Tensor) -> Tensor:
+    return expand(self, other._array.shape)
+
+
+def sliced(input: Tensor, key: tuple[Any, ...]) -> Tensor:
+    """Index with integers, rising slices and None. `key` ends with `...` or holds one, so that NumPy gives a view."""
+    return record_view(input, input._exposed()[key], slice_backward, input._array.shape, key)
+
+
+def slice_backward(grad: Tensor, needs: Any, shape: tuple[int, ...], key: tuple[Any, ...]) -> tuple[Tensor]:
+    return (embedded(grad, shape, key),)
+
+
+def embedded(values: Tensor, shape: tuple[int, ...], key: tuple[Any, ...]) -> Tensor:
+    """Zeros of `shape`, with `values` at `key`."""
+    kernels = values._device.kernels
+    array = kernels.zeros(shape, values._array.dtype)
+    kernels.copy_into(array[key], values._array)
+    return record(wrap(array, values._device), embed_backward, (values,), key)
+
+
+def embed_backward(grad: Tensor, needs: Any, key: tuple[Any, ...]) -> tuple[Tensor]:
+    return (sliced(grad, key),)
+
+
+def along(axis: int, index: int | slice) -> tuple[Any, ...]:
+    """The key that indexes one axis."""
+    return (slice(None),) * axis + (index, ...)
+
+
+def indexed_axis(input: Tensor, dim: int, name: str, error: type[Exception] = RuntimeError) -> tuple[int, int]:
+    """(axis, its size), for an op that needs the tensor to have a dimension."""
+    shape = input._array.shape
+    if not shape:
+        raise error(f"{name}() cannot be applied to a 0-dim tensor.")
+    axis = axis_of(dim, len(shape))
+    return axis, shape[axis]
+
+
+@op()
+def select(input: Tensor, dim: int, index: int) -> Tensor:
+    return sliced(input, along(indexed_axis(input, dim, "select", IndexError)[0], operator.index(index)))
+
+
+@op()
+def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
+    (axis, size), (start, length) = indexed_axis(input, dim, "narrow"), integers((start, length))
+    if not -size <= start <= size:
+        raise IndexError(f"start out of range (expected to be in range of [{-size}, {size}], but got {start})")
+    start += size if start < 0 else 0
+    if length < 0 or start + length > size:
+        raise RuntimeError(f"narrow: start ({start}) + length ({length}) does not fit in dimension size ({size}).")
+    return sliced(input, along(axis, slice(start, start + length)))
+
+
+@method()
+def __iter__(self: Tensor) -> Iterator[Tensor]:
+    if not self._array.ndim:
+        raise TypeError("iteration over a 0-d tensor")
+    return iter(self.unbind(0))

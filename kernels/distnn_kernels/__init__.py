@@ -1,0 +1,1 @@
+"""Kernels: arrays in, arrays out. Each sub-package serves one kind of device."""

@@ -1,0 +1,1 @@
+"""The `distnn` command and process supervision."""

@@ -1,0 +1,31 @@
+"""How many cores this process can really use."""
+
+import contextlib
+import math
+import os
+from pathlib import Path
+
+
+def usable_cores() -> int:
+    """Physical cores in the affinity mask, capped by the cgroup's quota."""
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    physical = len({_core_of(cpu) for cpu in os.sched_getaffinity(0)})
+    return max(1, min([physical, *_quotas()]))
+
+
+def _core_of(cpu: int) -> str:
+    try:
+        return Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
+    except OSError:
+        return str(cpu)
+
+
+def _quotas() -> list[int]:
+    quotas = []
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError):
+            quota, period = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in names).split()
+            if quota.isdigit():
+                quotas.append(math.ceil(int(quota) / int(period)))
+    return quotas
