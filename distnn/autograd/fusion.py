@@ -92,7 +92,7 @@ class _FusedNode(Node):
         arguments = [item.unpack(self) if type(item) is Saved else item for item in saved]
         # Each argument gets a node of its own, so that a tensor passed twice, or derived from another, counts once.
         arguments = [x.view(x.shape) if need else x for x, need in zip(arguments, needs)]
-        nodes = [x._node if need else None for x, need in zip(arguments, needs)]
+        nodes: list[Any] = [x._node if need else None for x, need in zip(arguments, needs)]
         results = self.backward(*arguments)
         results = results if type(results) is tuple else (results,)
         roots = [(node, grad) for number, grad in grads.items() if (node := node_of(results[number])) is not None]

@@ -60,6 +60,8 @@ class Node:
     """Turns the gradient of one result into those of its inputs."""
 
     __slots__ = ("__weakref__", "backward", "dtype", "hooks", "parents", "retainer", "saved", "sequence", "shape")
+    shape: Any
+    dtype: Any
     is_leaf = False
 
     def __init__(self, backward: Any, parents: Sequence["Node | None"], saved: Sequence[Any], array: Any) -> None:
@@ -124,7 +126,7 @@ class Leaf(Node):
 
     @property
     def variable(self) -> Tensor | None:
-        return self.retainer and self.retainer()
+        return self.retainer() if self.retainer else None
 
     def name(self) -> str:
         return "AccumulateGrad"

@@ -47,7 +47,7 @@ class Generator:
         seed, masks_drawn, position, spare, has_spare, *words = _STATE.unpack(packed)
         if position > len(words):
             raise RuntimeError(f"Invalid generator state: position {position} of {len(words)}")
-        self._twister.set_state(("MT19937", np.array(words, np.uint32), position))
+        self._twister.set_state(("MT19937", np.array(words, np.uint32), position, 0, 0.0))
         self._seed, self._masks_drawn, self.spare_normal = seed, masks_drawn, spare if has_spare else None
         return self
 

@@ -60,7 +60,7 @@ def destination(args: tuple[Any, ...], device: Any, dtype: Any) -> tuple[Any, An
 def to(
     self: Tensor, *args: Any, device: Any = None, dtype: Any = None, non_blocking: bool = False, copy: bool = False
 ) -> Tensor:
-    """`to(device)`, `to(dtype)`, `to(device, dtype)` or `to(other)`. Without a change, and `copy`, it returns `self`."""
+    """`to(device)`, `to(dtype)`, `to(device, dtype)` or `to(other)`. Returns `self` if nothing has to change."""
     device, dtype = destination(args, device, dtype)
     device, dtype = devices.resolve(device, self._device), dtypes.checked(dtype, self.dtype)
     copy = copy or [argument for argument in args if isinstance(argument, bool)][1:] == [True]

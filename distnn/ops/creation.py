@@ -125,8 +125,13 @@ bind("__init__", _construct)
 
 @op(method=False)
 def empty(
-    *sizes: Any, size: Any = None, dtype: Any = None, device: Any = None, requires_grad: bool = False, pin_memory: bool = False
-) -> Tensor:  # fmt: skip
+    *sizes: Any,
+    size: Any = None,
+    dtype: Any = None,
+    device: Any = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
+) -> Tensor:
     shape, device = new_shape(sizes if size is None else (size,)), devices.resolve(device)
     array = device.kernels.empty(shape, dtypes.checked(dtype, dtypes.get_default_dtype()).numpy)
     return finished(wrap(array, device), requires_grad)
@@ -195,7 +200,7 @@ def new_full(self: Tensor, size: Any, fill_value: Any, **options: Any) -> Tensor
 
 @op(method=False)
 def arange(start: Any = 0, end: Any = None, step: Any = 1, *, dtype: Any = None, **options: Any) -> Tensor:
-    bounds = (0, start, step) if end is None else (start, end, step)
+    bounds: tuple[Any, ...] = (0, start, step) if end is None else (start, end, step)
     start, end, step = bounds = tuple(x.item() if isinstance(x, np.generic | Tensor) else x for x in bounds)
     whole = not any(isinstance(x, float) for x in bounds)
     if step == 0 or not (math.isfinite(start) and math.isfinite(end)) or (end - start) * step < 0:

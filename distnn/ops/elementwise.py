@@ -52,8 +52,14 @@ class Elementwise:
     """
 
     def __init__(
-        self, name: str, formula: Formula, *gradients: Formula | None, domain: str = ANY, compares: bool = False, masks: int = 0
-    ) -> None:  # fmt: skip
+        self,
+        name: str,
+        formula: Formula,
+        *gradients: Formula | None,
+        domain: str = ANY,
+        compares: bool = False,
+        masks: int = 0,
+    ) -> None:
         self.name, self._formula, self._gradients = name, formula, gradients
         self._domain, self._compares, self._masks = domain, compares, masks
         self._plain_dtypes = frozenset(
@@ -125,7 +131,8 @@ class Elementwise:
         raise TypeError(f"{self.name}() takes tensors and numbers, not {type(x).__name__}")
 
     def _to_save(self, result: Tensor, operands: Sequence[Any], parents: Sequence[Any]) -> list[Any]:
-        values, saved = (None, result, *operands), [None] * (len(operands) + 2)
+        values = (None, result, *operands)
+        saved: list[Any] = [None] * len(values)
         for parent, uses in zip(parents, self._uses):
             if parent is not None:
                 for index in uses:
@@ -133,7 +140,8 @@ class Elementwise:
         return saved[1:]
 
     def _backward(self, values: Sequence[Any], needs: Sequence[Any]) -> list[Tensor | None]:
-        grad, grads = values[0], []
+        grad = values[0]
+        grads: list[Tensor | None] = []
         for gradient, uses, need in zip(self._gradients, self._uses, needs):
             if need is None or gradient is None:
                 grads.append(None)

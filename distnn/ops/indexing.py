@@ -117,9 +117,7 @@ def _normalised(part: Any, like: Tensor) -> Any:
     if not isinstance(part, Tensor):
         if hasattr(part, "__index__"):
             return operator.index(part)
-        raise IndexError(
-            f"only integers, slices, `...`, None and integer or bool tensors are valid indices (got {type(part).__name__})"
-        )
+        raise IndexError(f"an index is an integer, a slice, `...`, None, a list or a tensor, not {type(part).__name__}")
     if part.dtype in (dtypes.bool_, dtypes.uint8):
         return part.to(like._device, dtypes.bool_)
     if part.is_floating_point():
@@ -165,7 +163,8 @@ def _parse(input: Tensor, key: Any) -> tuple[tuple[Any, ...], list[int], list[Te
 
 
 def _without_masks(view: Tensor, axes: list[int], indices: list[Tensor]) -> tuple[list[int], list[Tensor]]:
-    all_axes, all_indices = [], []
+    all_axes: list[int] = []
+    all_indices: list[Tensor] = []
     for axis, index in zip(axes, indices):
         parts = nonzero(_checked_mask(view, axis, index), as_tuple=True) if index.dtype is dtypes.bool_ else (index,)
         all_axes += range(axis, axis + len(parts))

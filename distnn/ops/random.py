@@ -134,8 +134,14 @@ def randn_like(input: Tensor, *, generator: Generator | None = None, **options: 
 
 @op(method=False)
 def randint(
-    low: Any = None, high: Any = None, size: Any = None, *, generator: Generator | None = None, dtype: Any = None, **options: Any
-) -> Tensor:  # fmt: skip
+    low: Any = None,
+    high: Any = None,
+    size: Any = None,
+    *,
+    generator: Generator | None = None,
+    dtype: Any = None,
+    **options: Any,
+) -> Tensor:
     """`randint(high, size)` or `randint(low, high, size)`"""
     if size is None:
         high, size = None, high

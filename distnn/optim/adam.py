@@ -14,9 +14,19 @@ from distnn_kernels.formula import Formula, maximum
 @functools.cache
 def _formula(maximize: bool, decays: bool, decoupled: bool) -> Formula:
     def adam(
-        grad: Any, rate: Any, correction: Any, eps: Any, decay: Any, share1: Any, beta2: Any, share2: Any,
-        param: Any, mean: Any, square: Any, *peak: Any,
-    ) -> Any:  # fmt: skip
+        grad: Any,
+        rate: Any,
+        correction: Any,
+        eps: Any,
+        decay: Any,
+        share1: Any,
+        beta2: Any,
+        share2: Any,
+        param: Any,
+        mean: Any,
+        square: Any,
+        *peak: Any,
+    ) -> Any:
         grad = -grad if maximize else grad
         if decays and decoupled:
             param = param * decay

@@ -79,8 +79,14 @@ def _checked_labels(input: Tensor, target: Tensor, weight: Tensor | None) -> tup
 
 
 def nll_loss(
-    input: Tensor, target: Tensor, weight: Tensor | None = None, size_average: bool | None = None, ignore_index: int = -100, reduce: bool | None = None, reduction: str = "mean",
-) -> Tensor:  # fmt: skip
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
     """Log-probabilities (batch, classes, *) against class indices (batch, *)."""
     reduction = checked_reduction(size_average, reduce, reduction)
     _check_scores("nll_loss", input, target, weight)
@@ -89,8 +95,15 @@ def nll_loss(
 
 
 def cross_entropy(
-    input: Tensor, target: Tensor, weight: Tensor | None = None, size_average: bool | None = None, ignore_index: int = -100, reduce: bool | None = None, reduction: str = "mean", label_smoothing: float = 0.0,
-) -> Tensor:  # fmt: skip
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
     """Logits (batch, classes, *) against class indices (batch, *) or probabilities (batch, classes, *)."""
     reduction = checked_reduction(size_average, reduce, reduction)
     _check_scores("cross_entropy", input, target, weight)

@@ -31,11 +31,13 @@ def _windows(input: Shape, weight: Shape, stride: Shape, padding: Shape | str, d
         raise RuntimeError(f"Expected a weight of {len(input)} dimensions, but got one of size {list(weight)}")
     if min(*stride, *dilation, groups) < 1 or (not isinstance(padding, str) and min(padding) < 0):
         raise RuntimeError(
-            f"stride, dilation and groups must be positive and padding non-negative, but got {stride=}, {dilation=}, {groups=}, {padding=}"
+            f"stride, dilation and groups must be positive and padding non-negative, "
+            f"but got {stride=}, {dilation=}, {groups=}, {padding=}"
         )
     if weight[0] < groups or weight[0] % groups or 0 in weight[2:]:
         raise RuntimeError(
-            f"Given groups={groups}, expected a non-empty weight whose dimension 0 they divide, but got size {list(weight)}"
+            f"Given groups={groups}, expected a non-empty weight whose dimension 0 they divide, "
+            f"but got size {list(weight)}"
         )
     if input[1] != weight[1] * groups:
         raise RuntimeError(
@@ -59,7 +61,8 @@ def batched(input: Tensor, count: int, name: str) -> Tensor:
     ndim = input._array.ndim
     if ndim not in (count + 1, count + 2):
         raise RuntimeError(
-            f"Expected {count + 1}D (unbatched) or {count + 2}D (batched) input to {name}, but got input of size: {list(input.shape)}"
+            f"Expected {count + 1}D (unbatched) or {count + 2}D (batched) input to {name}, "
+            f"but got input of size: {list(input.shape)}"
         )
     return input if ndim == count + 2 else input.unsqueeze(0)
 
@@ -68,8 +71,14 @@ def _convolution(count: int) -> Callable[..., Tensor]:
     name = f"conv{count}d"
 
     def convolution(
-        input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
-    ) -> Tensor:  # fmt: skip
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> Tensor:
         """Input (batch, in, *space), weight (out, in / groups, *kernel) and bias (out,) give (batch, out, *space')."""
         common_device(input, weight, bias)
         same_dtype(name, input, weight, bias)
@@ -79,7 +88,8 @@ def _convolution(count: int) -> Callable[..., Tensor]:
         windows = _windows(images._array.shape, weight._array.shape, stride, padding, dilation, groups)
         if bias is not None and bias._array.shape != weight._array.shape[:1]:
             raise RuntimeError(
-                f"Given weight of size {list(weight.shape)}, expected a bias of size [{len(weight)}], but got {list(bias.shape)}"
+                f"Given weight of size {list(weight.shape)}, expected a bias of size [{len(weight)}], "
+                f"but got {list(bias.shape)}"
             )
         if not input.is_floating_point():
             raise NotImplementedError(f"{name} is not implemented for {input.dtype}")

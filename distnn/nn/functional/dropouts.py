@@ -4,7 +4,7 @@ from typing import Any
 
 from distnn.core.random import default_generator
 from distnn.core.tensor import Tensor
-from distnn.ops.elementwise import FLOAT_ONLY, same_op, Elementwise
+from distnn.ops.elementwise import FLOAT_ONLY, Elementwise, same_op
 from distnn_kernels.formula import Bits, Position, where
 
 __all__ = ["dropout"]

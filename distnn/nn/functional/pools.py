@@ -48,8 +48,14 @@ def _max_pool(count: int) -> Callable[..., Any]:
     name = f"max_pool{count}d"
 
     def pool(
-        input: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False, return_indices: bool = False,
-    ) -> Any:  # fmt: skip
+        input: Tensor,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        dilation: Any = 1,
+        ceil_mode: bool = False,
+        return_indices: bool = False,
+    ) -> Any:
         """The maximum of each window of (batch, channels, *space); indices count over the flattened space."""
         common_device(input)
         if input._array.dtype.kind == "b":

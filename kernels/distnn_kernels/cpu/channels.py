@@ -5,8 +5,8 @@ import functools
 import numpy as np
 
 from distnn_kernels.cpu.mapping import copy
-from distnn_kernels.layout import dense_strides
 from distnn_kernels.cpu.memory import empty
+from distnn_kernels.layout import dense_strides
 
 
 @functools.lru_cache(1024)

@@ -6,15 +6,15 @@ import numpy as np
 
 from distnn_kernels.cpu.channels import channels_last, empty_channels_last
 from distnn_kernels.cpu.convolution_plan import plan_pixels, plan_taps
-from distnn_kernels.cpu.mapping import contiguous, copy, copy_into
 from distnn_kernels.cpu.jit import Longs, Pointer, kernel
 from distnn_kernels.cpu.jit.simd import clear, item_size, null
 from distnn_kernels.cpu.jit.threads import get_num_threads
-from distnn_kernels.layout import ceil_div
+from distnn_kernels.cpu.mapping import contiguous, copy, copy_into
 from distnn_kernels.cpu.memory import empty, zeros
 from distnn_kernels.cpu.precision import widened
 from distnn_kernels.cpu.reduction import reduce
 from distnn_kernels.cpu.tile import multiply_cycles, multiply_panel, panel_width
+from distnn_kernels.layout import ceil_div
 from distnn_kernels.windows import Window
 
 _PASS_BYTES = 256 << 10  # of weights, swept over all rows before the next ones
@@ -143,7 +143,8 @@ def _padded(x: np.ndarray, windows: Windows) -> tuple[np.ndarray, Windows]:
     space = [max(reach, window.padding + window.inputs) for reach, window in zip(reaches, windows)]
     padded = empty_channels_last((*x.shape[:2], *space), x.dtype)
     copy_into(padded, 0)
-    copy_into(padded[(..., *[slice(window.padding, window.padding + window.inputs) for window in windows])], x)
+    inside = [slice(window.padding, window.padding + window.inputs) for window in windows]
+    copy_into(padded[:, :, *inside], x)
     return padded, tuple(window._replace(inputs=size, padding=0) for window, size in zip(windows, space))
 
 

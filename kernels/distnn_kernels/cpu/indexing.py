@@ -6,14 +6,15 @@ from the end, and are checked: an index out of range raises IndexError.
 
 from collections.abc import Sequence
 from math import prod
+from typing import Any
 
 import numpy as np
 
-from distnn_kernels.cpu.mapping import contiguous, copy_into
 from distnn_kernels.cpu.jit import LANES, Longs, Pointer, kernel
 from distnn_kernels.cpu.jit.simd import load, store
-from distnn_kernels.layout import ceil_div
+from distnn_kernels.cpu.mapping import contiguous, copy_into
 from distnn_kernels.cpu.memory import empty
+from distnn_kernels.layout import ceil_div
 
 _BAND = 4 * LANES
 
@@ -58,8 +59,9 @@ def _row_numbers(sizes: Sequence[int], indices: Sequence[np.ndarray], axes: Sequ
 def take(source: np.ndarray, indices: Sequence[np.ndarray], axes: Sequence[int] | None = None) -> np.ndarray:
     """`source[*indices]`. `axes` are the numbers that errors give the indexed axes."""
     rows, tail = _row_numbers(source.shape, indices, axes), source.shape[len(indices) :]
+    key: Any = (*indices, ...)
     if not source.flags.c_contiguous and 4 * rows.size * prod(tail) < source.size:
-        return np.asarray(source[(*indices, ...)], order="C")  # not worth copying the whole source
+        return np.asarray(source[key], order="C")  # not worth copying the whole source
     target, bits = empty(rows.shape + tail, source.dtype), f"uint{8 * source.itemsize}"
     _take_rows[bits](rows.size, target.size // 4 + 4 * rows.size, target, contiguous(source), rows, prod(tail))
     return target
@@ -75,7 +77,8 @@ def put(
     """`target[*indices] = values`, or `+=` with repeats adding up. `values` has the target's dtype, and broadcasts."""
     rows, tail = _row_numbers(target.shape, indices, axes), target.shape[len(indices) :]
     if not accumulate:
-        target[(*indices, ...)] = values
+        key: Any = (*indices, ...)
+        target[key] = values
         return
     values, dense, width = contiguous(np.broadcast_to(values, rows.shape + tail)), contiguous(target), prod(tail)
     _add_rows[target.dtype](ceil_div(width, _BAND), values.size // 8, dense, values, rows, rows.size, width)

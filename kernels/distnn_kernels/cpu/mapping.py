@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distnn_kernels.cpu.formula_loop import block_loop
-from distnn_kernels.layout import axis_order, broadcast_strides, dense_strides
 from distnn_kernels.cpu.memory import empty
 from distnn_kernels.cpu.transpose import transposing_loop
 from distnn_kernels.cpu.walk import Axis, merge_axes, plan_walk, walker
 from distnn_kernels.formula import Bits, Formula, Position, describe, identity
+from distnn_kernels.layout import axis_order, broadcast_strides, dense_strides
 
 _MAX_PLANS = 8192
 _WORTH_TRANSPOSING = 256  # elements

@@ -8,11 +8,11 @@ import numpy as np
 from distnn_kernels.cpu.jit import Longs, Pointer, inline, kernel, routine
 from distnn_kernels.cpu.jit.host import VECTOR_BYTES
 from distnn_kernels.cpu.jit.simd import as_longs, clear, item_size, null, scratch
-from distnn_kernels.layout import ceil_div
 from distnn_kernels.cpu.memory import empty
 from distnn_kernels.cpu.precision import NATIVE_FLOATS, widened
 from distnn_kernels.cpu.tile import PANEL_BYTES, ROW_MULTIPLE, multiply_cycles, multiply_panel, panel_width
 from distnn_kernels.cpu.transpose import copy_block
+from distnn_kernels.layout import ceil_div
 
 # A block of a and a panel of b stay in the level-2 cache together.
 _MAX_DEPTH = 512

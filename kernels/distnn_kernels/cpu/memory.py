@@ -1,82 +1,113 @@
-"""Array memory. Large arrays are 64-byte aligned and reuse freed blocks, since page faults cost more than most ops."""
+"""Array memory. Large arrays are cut, 64-byte aligned, from segments that are kept: a page fault costs more than
+most ops. Freed stretches merge with their neighbours, so the pages in use stay close to the peak demand.
+"""
 
+import bisect
 import contextlib
 import mmap
+import os
+import threading
 import weakref
-from collections import defaultdict
 from collections.abc import Sequence
 from math import prod
 from typing import Any
 
 import numpy as np
 
-_POOLED_BYTES = 1 << 16  # malloc recycles smaller blocks well
-_HUGE_PAGE = 1 << 21
-_SLACK = 1.25  # the pool holds at most this multiple of the most memory that was ever in use
-
-_Block = tuple[mmap.mmap, int]
+_SMALL_BYTES = 1 << 16  # malloc recycles smaller blocks well
+_SEGMENT_BITS = 30  # only the pages that get touched take up memory
+_LARGEST_BYTES = 1 << (_SEGMENT_BITS - 1)  # a larger array gets its own mapping, which goes when it does
+_STAGGER = 17 * 64  # arrays that start at the same place in a page fight over cache sets
 
 
 class _Lease(weakref.ref):
     """Watches an array, which NumPy keeps alive for as long as any view of it."""
 
-    __slots__ = ("block", "size")
-    block: _Block
+    __slots__ = ("size", "start")
+    start: int
     size: int
 
 
-_free: defaultdict[int, list[_Block]] = defaultdict(list)
-_leases: dict[int, _Lease] = {}
-_held_bytes = _peak_bytes = _blocks_made = 0
+def _map(size: int) -> mmap.mmap:
+    try:
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        raise RuntimeError(f"not enough memory: cannot allocate {size} bytes") from None
+    with contextlib.suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
 
 
-def _release(lease: _Lease, leases: dict[int, _Lease] = _leases, free: Any = _free) -> None:
-    # The defaults keep both tables reachable while the interpreter shuts down.
-    del leases[id(lease)]
-    free[lease.size].append(lease.block)
+class _Arena:
+    """A best-fit allocator. A place is a segment's number above an offset, with a spare bit to keep segments apart."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self._segments: list[mmap.mmap] = []
+        self._holes: list[tuple[int, int]] = []  # (size, start), sorted
+        self._size_from: dict[int, int] = {}
+        self._size_until: dict[int, int] = {}
+        self._leases: dict[int, _Lease] = {}
+        # An array can die at any moment, even inside `take`, so its callback only queues it.
+        self._returned: list[_Lease] = []
+
+    def take(self, size: int, shape: Sequence[int], dtype: np.dtype, strides: Any) -> np.ndarray:
+        holes = self._holes
+        with self.lock:
+            while self._returned:
+                self._merge(self._returned.pop())
+            index = bisect.bisect_left(holes, (size,))
+            if index == len(holes):
+                self._grow(size)
+            room, start = holes.pop(index)
+            del self._size_from[start], self._size_until[start + room]
+            if room > size:
+                self._add_hole(start + size, room - size)
+        segment, offset = divmod(start, 2 << _SEGMENT_BITS)
+        array = np.ndarray(shape, dtype, self._segments[segment], offset, strides)
+        lease = _Lease(array, self._returned.append)
+        lease.start, lease.size = start, size
+        self._leases[start] = lease
+        return array
+
+    def _add_hole(self, start: int, size: int) -> None:
+        self._size_from[start] = self._size_until[start + size] = size
+        bisect.insort(self._holes, (size, start))
+
+    def _merge(self, lease: _Lease) -> None:
+        start, end = lease.start, lease.start + lease.size
+        del self._leases[start]
+        if before := self._size_until.pop(start, 0):
+            start -= before
+            del self._size_from[start], self._holes[bisect.bisect_left(self._holes, (before, start))]
+        if after := self._size_from.pop(end, 0):
+            del self._size_until[end + after], self._holes[bisect.bisect_left(self._holes, (after, end))]
+        self._add_hole(start, end + after - start)
+
+    def _grow(self, least: int) -> None:
+        try:
+            segment = _map(1 << _SEGMENT_BITS)
+        except RuntimeError:  # the address space is capped
+            segment = _map(least)
+        self._add_hole(len(self._segments) << (_SEGMENT_BITS + 1), len(segment))
+        self._segments.append(segment)
+
+
+_arena = _Arena()
+os.register_at_fork(before=_arena.lock.acquire, after_in_parent=_arena.lock.release, after_in_child=_arena.lock.release)
 
 
 def empty(shape: Sequence[int], dtype: np.dtype, strides: Sequence[int] | None = None) -> np.ndarray:
     """An uninitialised array. `strides`, in bytes, must describe a dense layout."""
     size = prod(shape) * dtype.itemsize
-    if size < _POOLED_BYTES:
-        return np.empty(shape, dtype) if strides is None else np.ndarray(shape, dtype, None, 0, strides)
-    step = 1 << (size.bit_length() - 4)  # eight size classes an octave
-    size = -(-size // step) * step
-    try:
-        block = _free[size].pop()
-    except IndexError:
-        block = _new_block(size)
-    array = np.ndarray(shape, dtype, *block, strides)
-    lease = _Lease(array, _release)
-    lease.block, lease.size = block, size
-    _leases[id(lease)] = lease
-    return array
+    if size < _SMALL_BYTES:
+        return np.ndarray(shape, dtype, None, 0, strides)
+    if size > _LARGEST_BYTES:
+        return np.ndarray(shape, dtype, _map(size), 0, strides)
+    return _arena.take(size + _STAGGER + -size % 64, shape, dtype, strides)
 
 
 def zeros(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     array = empty(shape, dtype)
     array.fill(0)
     return array
-
-
-def _new_block(size: int) -> _Block:
-    global _held_bytes, _peak_bytes, _blocks_made
-    try:
-        pages = mmap.mmap(-1, size + mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
-    except (OSError, OverflowError):
-        raise RuntimeError(f"not enough memory: cannot allocate {size} bytes") from None
-    if size >= _HUGE_PAGE:
-        with contextlib.suppress(AttributeError, OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)
-    idle = sorted(_free.items())
-    _held_bytes += size
-    _peak_bytes = max(_peak_bytes, _held_bytes - sum(other * len(blocks) for other, blocks in idle))
-    for other, blocks in idle:
-        with contextlib.suppress(IndexError):
-            while _held_bytes > _SLACK * _peak_bytes:
-                blocks.pop(0)
-                _held_bytes -= other
-    _blocks_made += 1
-    # Arrays that start at the same place in a page fight over cache sets.
-    return pages, _blocks_made * 17 * 64 % 4096

@@ -1,16 +1,15 @@
 """Max pooling over up to three axes, a vector of channels at a time."""
 
 import functools
-import math
 from math import prod
 
 import numpy as np
 
 from distnn_kernels.cpu.channels import channels_last, empty_channels_last
-from distnn_kernels.cpu.mapping import copy
 from distnn_kernels.cpu.jit import LANES, Ints, Longs, Pointer, kernel
-from distnn_kernels.cpu.jit.simd import clear, load, splat, store
+from distnn_kernels.cpu.jit.simd import clear, load, lowest, splat, store
 from distnn_kernels.cpu.jit.values import FLOAT32, INT32
+from distnn_kernels.cpu.mapping import copy
 from distnn_kernels.cpu.precision import HALVES, widened
 from distnn_kernels.formula import where
 from distnn_kernels.windows import Spans
@@ -46,7 +45,7 @@ def _max_pool(
         for index in range(column_count):
             column, out = columns + 3 * index, (item * column_count + index) * channels
             for channel in range(0, channels, LANES):
-                best, winner = splat(x, -math.inf), splat(winners, plane[0] + line[0] + column[0])
+                best, winner = lowest(x), splat(winners, plane[0] + line[0] + column[0])
                 front = plane[0]
                 while front < plane[1]:
                     top = line[0]

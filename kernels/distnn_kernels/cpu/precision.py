@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from distnn_kernels.cpu.mapping import copy
 from distnn_kernels.cpu.jit.memory_access import BFLOAT16, FLOAT16
 from distnn_kernels.cpu.jit.values import FLOAT32, FLOAT64
+from distnn_kernels.cpu.mapping import copy
 
 NATIVE_FLOATS = frozenset([FLOAT32, FLOAT64])
 HALVES = frozenset([FLOAT16, BFLOAT16])

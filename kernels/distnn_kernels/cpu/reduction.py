@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from distnn_kernels.cpu.mapping import copy
 from distnn_kernels.cpu.jit import LANES, Pointer, Value, emitted, kernel
 from distnn_kernels.cpu.jit.simd import fold_lanes, lanes_below, load, store
-from distnn_kernels.layout import axis_order, ceil_div, dense_strides, is_dense
+from distnn_kernels.cpu.mapping import copy
 from distnn_kernels.cpu.memory import empty
 from distnn_kernels.cpu.precision import NATIVE_FLOATS, widened
 from distnn_kernels.formula import maximum, minimum, where
+from distnn_kernels.layout import axis_order, ceil_div, dense_strides, is_dense
 
 _FOLDS: dict[str, tuple[Callable[[Any, Any], Any], float]] = {
     "sum": (lambda a, b: a + b, 0),
@@ -87,7 +87,8 @@ def _plan(name: str, dtype: np.dtype, shape: tuple[int, ...], strides: tuple[int
     """(kernel, strides to copy the input to or None, passes). Each pass folds one run of neighbouring axes."""
     order = axis_order(shape, [strides])
     dense = dense_strides(shape, order, dtype.itemsize)
-    sizes, passes = list(shape), []
+    sizes = list(shape)
+    passes: list[list[Any]] = []
     order = [axis for axis in order if shape[axis] != 1]
     stop = len(order)
     while stop:

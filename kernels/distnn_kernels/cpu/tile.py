@@ -14,8 +14,8 @@ from llvmlite import ir
 from distnn_kernels.cpu.jit import Longs, Pointer, Value, emitted, routine
 from distnn_kernels.cpu.jit.host import REGISTERS, VECTOR_BYTES
 from distnn_kernels.cpu.jit.values import Variable, either, loop, when
-from distnn_kernels.layout import ceil_div
 from distnn_kernels.formula import where
+from distnn_kernels.layout import ceil_div
 
 # For each width in vectors, the heights of its tiles. The sums, a row of b and one element of a fill the registers.
 _HEIGHTS = {1: (8, 4), 2: (8, 4), 3: (8, 4), 4: (6, 4, 2)} if REGISTERS == 32 else {1: (8, 4), 2: (6, 4, 2)}

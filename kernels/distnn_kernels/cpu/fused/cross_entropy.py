@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from distnn_kernels.cpu.mapping import contiguous
 from distnn_kernels.cpu.jit import LANES, Doubles, Longs, Pointer, kernel
 from distnn_kernels.cpu.jit.simd import clear, exp, lanes_below, load, max_lanes, splat, store, sum_lanes
+from distnn_kernels.cpu.mapping import contiguous
 from distnn_kernels.cpu.memory import empty
 from distnn_kernels.cpu.precision import NATIVE_FLOATS
 from distnn_kernels.formula import maximum, where

@@ -25,7 +25,11 @@ from distnn_kernels.formula import where
 
 ADDRESS = ir.IntType(8).as_pointer()
 FLOAT16, BFLOAT16 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
-_STORED_AS = {BOOL: np.dtype(np.uint8), FLOAT16: np.dtype(np.uint16), BFLOAT16: np.dtype(np.uint16)}
+_STORED_AS: dict[np.dtype, np.dtype] = {
+    BOOL: np.dtype(np.uint8),
+    FLOAT16: np.dtype(np.uint16),
+    BFLOAT16: np.dtype(np.uint16),
+}
 
 
 def register_dtype(dtype: np.dtype) -> np.dtype:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
@@ -32,6 +33,13 @@ def store(target: Pointer, vector: Value, count: Value | None = None) -> None:
 def splat(like: Pointer, number: Value) -> Value:
     """A vector of `number`, of the dtype that loading from `like` gives."""
     return number.to(register_dtype(like.dtype)).splat(LANES)
+
+
+@emitted
+def lowest(like: Pointer) -> Value:
+    """A vector that nothing loaded from `like` is below."""
+    dtype = register_dtype(like.dtype)
+    return like.address().constant(-np.inf if dtype.kind == "f" else np.iinfo(dtype).min, dtype, LANES)
 
 
 @emitted

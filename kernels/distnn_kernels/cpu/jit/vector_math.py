@@ -37,7 +37,9 @@ def fitted(x: Any, function: Callable[[float], float], low: float, high: float, 
     series = np.zeros(degree + 1, np.longdouble)
     for _ in range(2):  # the basis is orthogonal on these nodes; the second round removes the first one's error
         series += (samples - basis @ series) @ basis / (basis * basis).sum(axis=0)
-    return polynomial(x * (1 / radius) - middle / radius, np.polynomial.chebyshev.cheb2poly(series).astype(float))
+    return polynomial(
+        x * (1 / radius) - middle / radius, np.polynomial.chebyshev.cheb2poly(series).astype(float).tolist()
+    )
 
 
 def _power_of_two(exponent: Any, like: Any) -> Any:

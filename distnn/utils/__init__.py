@@ -1,0 +1,3 @@
+"""Around the model: data and checkpoints."""
+
+from distnn.utils import data
