@@ -2,12 +2,12 @@
 
 import numpy as xp  # for what NumPy and CuPy do alike and well: sorting, searching, scans
 
-from distnn_kernels.cpu.arrays import address, from_host, is_writable, overlaps_partly, reshaped, restrided, to_host
-from distnn_kernels.cpu.convolution import convolve, convolve_transposed, correlate
+from distnn_kernels.cpu.arrays import *
+from distnn_kernels.cpu.convolution import *
 from distnn_kernels.cpu.fused import FUSED
-from distnn_kernels.cpu.indexing import put, take
-from distnn_kernels.cpu.mapping import contiguous, copy, copy_into, elementwise, elementwise_into
-from distnn_kernels.cpu.matrix_product import matmul
-from distnn_kernels.cpu.memory import empty, zeros
-from distnn_kernels.cpu.pooling import max_pool, max_pool_gradient
-from distnn_kernels.cpu.reduction import locate, reduce
+from distnn_kernels.cpu.indexing import *
+from distnn_kernels.cpu.mapping import *
+from distnn_kernels.cpu.matrix_product import *
+from distnn_kernels.cpu.memory import *
+from distnn_kernels.cpu.pooling import *
+from distnn_kernels.cpu.reduction import *

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+__all__ = ["address", "from_host", "is_writable", "overlaps_partly", "reshaped", "restrided", "to_host"]
+
 
 def reshaped(array: np.ndarray, shape: Sequence[int]) -> np.ndarray | None:
     """A view of another shape, or None if the strides allow none."""

@@ -17,6 +17,8 @@ from distnn_kernels.cpu.tile import multiply_cycles, multiply_panel, panel_width
 from distnn_kernels.layout import ceil_div
 from distnn_kernels.windows import Window
 
+__all__ = ["convolve", "convolve_transposed", "correlate"]
+
 _PASS_BYTES = 256 << 10  # of weights, swept over all rows before the next ones
 _FEW_CHANNELS = 16  # a tap with fewer cannot fill tiles alone
 

@@ -16,6 +16,8 @@ from distnn_kernels.cpu.mapping import contiguous, copy_into
 from distnn_kernels.cpu.memory import empty
 from distnn_kernels.layout import ceil_div
 
+__all__ = ["put", "take"]
+
 _BAND = 4 * LANES
 
 

@@ -15,6 +15,8 @@ from distnn_kernels.cpu.walk import Axis, merge_axes, plan_walk, walker
 from distnn_kernels.formula import Bits, Formula, Position, describe, identity
 from distnn_kernels.layout import axis_order, broadcast_strides, dense_strides
 
+__all__ = ["contiguous", "copy", "copy_into", "elementwise", "elementwise_into"]
+
 _MAX_PLANS = 8192
 _WORTH_TRANSPOSING = 256  # elements
 

@@ -14,6 +14,8 @@ from distnn_kernels.cpu.tile import PANEL_BYTES, ROW_MULTIPLE, multiply_cycles, 
 from distnn_kernels.cpu.transpose import copy_block
 from distnn_kernels.layout import ceil_div
 
+__all__ = ["matmul"]
+
 # A block of a and a panel of b stay in the level-2 cache together.
 _MAX_DEPTH = 512
 _A_BLOCK_BYTES = 480 << 10

@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+__all__ = ["empty", "zeros"]
+
 _SMALL_BYTES = 1 << 16  # malloc recycles smaller blocks well
 _SEGMENT_BITS = 30  # only the pages that get touched take up memory
 _LARGEST_BYTES = 1 << (_SEGMENT_BITS - 1)  # a larger array gets its own mapping, which goes when it does

@@ -14,6 +14,8 @@ from distnn_kernels.cpu.precision import HALVES, widened
 from distnn_kernels.formula import where
 from distnn_kernels.windows import Spans
 
+__all__ = ["max_pool", "max_pool_gradient"]
+
 
 @functools.lru_cache(256)
 def _tables(space: tuple[int, ...], spans: Spans) -> tuple[np.ndarray, ...]:

@@ -16,6 +16,8 @@ from distnn_kernels.cpu.precision import NATIVE_FLOATS, widened
 from distnn_kernels.formula import maximum, minimum, where
 from distnn_kernels.layout import axis_order, ceil_div, dense_strides, is_dense
 
+__all__ = ["locate", "reduce"]
+
 _FOLDS: dict[str, tuple[Callable[[Any, Any], Any], float]] = {
     "sum": (lambda a, b: a + b, 0),
     "prod": (lambda a, b: a * b, 1),

@@ -1,8 +1,9 @@
 """The CPU's fused kernels, by the name of the op that each one serves; see `distnn_kernels.fusion`."""
 
-from distnn_kernels.cpu.fused.cross_entropy import CrossEntropy
-from distnn_kernels.fusion import Fused
+from distnn_kernels.cpu.fused import (
+    cross_entropy,
+)
 
-FUSED: dict[str, Fused] = {
-    "cross_entropy": CrossEntropy(),
+FUSED = {
+    **cross_entropy.KERNELS,
 }

@@ -12,6 +12,7 @@ from distnn_kernels.cpu.mapping import contiguous
 from distnn_kernels.cpu.memory import empty
 from distnn_kernels.cpu.precision import NATIVE_FLOATS
 from distnn_kernels.formula import maximum, where
+from distnn_kernels.fusion import Fused
 
 _STRETCH = 64 * LANES  # terms summed in the logits' own precision before they join a float64 total
 
@@ -105,3 +106,6 @@ class CrossEntropy:
         target = empty(powers.shape, powers.dtype)
         _row_gradients[powers.dtype](rows, powers.size // 4, target, contiguous(gradient), gradient.ndim > 0, *kept)
         return (target if target.ndim == 2 else np.moveaxis(target, -1, 1),)
+
+
+KERNELS: dict[str, Fused] = {"cross_entropy": CrossEntropy()}
