@@ -62,9 +62,8 @@ def main():
         print(f"{ratio:6.2f} {ours * 1e6:11.1f} {theirs * 1e6:11.1f}  {family}: {name}{'  DIFFERS' * wrong}")
     for family in dict.fromkeys(row[3] for row in rows):
         ratios = [row[0] for row in rows if row[3] == family]
-        print(
-            f"{family}: {len(ratios)} cases, geometric mean x{statistics.geometric_mean(ratios):.2f}, worst x{min(ratios):.2f}"
-        )
+        mean = statistics.geometric_mean(ratios)
+        print(f"{family}: {len(ratios)} cases, geometric mean x{mean:.2f}, worst x{min(ratios):.2f}")
     sys.exit(any(row[-1] for row in rows))
 
 

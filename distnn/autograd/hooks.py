@@ -10,10 +10,8 @@ _ids = itertools.count()
 class RemovableHandle:
     """Adds a hook to a table. `remove()`, or the end of a `with` block, takes it out."""
 
-    def __init__(
-        self, table: dict[int, Any], hook: Callable[..., Any] | tuple[Any, ...], prepend: bool = False
-    ) -> None:
-        self._table, self.id = table, next(_ids)
+    def __init__(self, table: dict[int, Any], hook: Callable[..., Any], prepend: bool = False) -> None:
+        self._tables, self.id = [table], next(_ids)
         while self.id in table:  # the table was unpickled
             self.id = next(_ids)
         table[self.id] = hook
@@ -21,8 +19,15 @@ class RemovableHandle:
             for other in list(table)[:-1]:
                 table[other] = table.pop(other)
 
+    def mark(self, table: dict[int, bool], applies: bool) -> None:
+        """If an option `applies` to this hook, list the hook in that option's table too."""
+        if applies:
+            table[self.id] = True
+            self._tables.append(table)
+
     def remove(self) -> None:
-        self._table.pop(self.id, None)
+        for table in self._tables:
+            table.pop(self.id, None)
 
     def __enter__(self) -> "RemovableHandle":
         return self

@@ -1,50 +1,57 @@
 """The base of all layers and models."""
 
-import itertools
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterator
+from typing import Any, Self
 
 from distnn.autograd import no_grad
 from distnn.autograd.attributes import clear_gradients
+from distnn.core import devices, dtypes
 from distnn.core.tensor import Tensor
 from distnn.nn.modules.members import members
+from distnn.nn.modules.module_calls import Hooked
+from distnn.nn.modules.module_state import Stateful
 from distnn.nn.parameter import Parameter
+from distnn.ops.conversion import destination
+from distnn.ops.creation import empty_like
 
-__all__ = ["Module"]
+__all__ = ["Buffer", "Module"]
+
+_TABLES = """
+    _parameter_names _buffer_names _module_names
+    _forward_pre_hooks _forward_hooks _backward_pre_hooks _backward_hooks _hooks_with_kwargs _hooks_always_called
+    _state_dict_pre_hooks _state_dict_hooks _load_state_dict_pre_hooks _load_state_dict_post_hooks
+""".split()
 
 
-class IncompatibleKeys(NamedTuple):
-    missing_keys: list[str]
-    unexpected_keys: list[str]
-
-    def __repr__(self) -> str:
-        if not self.missing_keys and not self.unexpected_keys:
-            return "<All keys matched successfully>"
-        return f"_IncompatibleKeys(missing_keys={self.missing_keys}, unexpected_keys={self.unexpected_keys})"
+def Buffer(data: Tensor, *, persistent: bool = True) -> Tensor:
+    """An alias of `data` that assignment to a module's attribute registers as a buffer."""
+    buffer = data.detach().requires_grad_(data.requires_grad)
+    buffer._is_persistent_buffer = persistent
+    return buffer
 
 
 def _joined(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
-class Module:
+class Module(Hooked, Stateful):
     """Assigning a Parameter or a Module to an attribute registers it. Subclasses define `forward`."""
 
     training: bool
-    _parameter_names: dict[str, bool]
-    _buffer_names: dict[str, bool]  # true for those that `state_dict` holds
     _module_names: dict[str, bool]
     _parameters, _buffers, _modules = members("_parameter_names"), members("_buffer_names"), members("_module_names")
 
     def __init__(self) -> None:
-        self.__dict__.update(training=True, _parameter_names={}, _buffer_names={}, _module_names={})
+        self.__dict__.update({name: {} for name in _TABLES}, training=True)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f'Module [{type(self).__name__}] is missing the required "forward" function')
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(*args, **kwargs)
+    def __getattr__(self, name: str) -> Any:
+        """Members are found without this. It is for the PyTorch code that calls it by name."""
+        if name not in self.__dict__:
+            raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+        return self.__dict__[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
         state = self.__dict__
@@ -52,6 +59,9 @@ class Module:
             self._register("_parameter_names", name, value, Parameter, replaces=True)
         elif isinstance(value, Module) or name in state.get("_module_names", ()):
             self._register("_module_names", name, value, Module, replaces=True)
+        elif isinstance(value, Tensor) and "_is_persistent_buffer" in value.__dict__:
+            self._register("_buffer_names", name, value, Tensor, replaces=True)
+            self._buffer_names[name] = value._is_persistent_buffer
         elif name in state.get("_buffer_names", ()):
             self._register("_buffer_names", name, value, Tensor)
         else:
@@ -62,7 +72,7 @@ class Module:
         for names in (self._parameter_names, self._buffer_names, self._module_names):
             names.pop(name, None)
 
-    def _register(self, registry: str, name: str, value: Any, kind: type, replaces: bool = False) -> None:
+    def _register(self, registry: str, name: str, value: Any, kind: Any, replaces: bool = False) -> None:
         if registry not in self.__dict__:
             raise AttributeError(f"cannot assign {name!r} before Module.__init__() call")
         if not isinstance(name, str):
@@ -75,7 +85,8 @@ class Module:
         if name not in names:
             if replaces and name in self.__dict__:
                 delattr(self, name)
-            if hasattr(self, name) and not (replaces and not hasattr(getattr(type(self), name), "__get__")):
+            # A plain class attribute is only a default, which an assignment may hide; a method or a property is not.
+            if hasattr(getattr(type(self), name, None), "__get__") if replaces else hasattr(self, name):
                 raise KeyError(f"attribute {name!r} already exists")
             names[name] = True
         self.__dict__[name] = value
@@ -89,6 +100,35 @@ class Module:
 
     def add_module(self, name: str, module: "Module | None") -> None:
         self._register("_module_names", name, module, Module)
+
+    register_module = add_module
+
+    def _member_at(self, target: str, kind: Any) -> Any:
+        found = self
+        for name in target.split(".") if target else ():
+            found = getattr(found, name)
+        if not isinstance(found, kind):
+            raise AttributeError(f"`{target}` is not a {kind.__name__}")
+        return found
+
+    def get_submodule(self, target: str) -> "Module":
+        return self._member_at(target, Module)
+
+    def get_parameter(self, target: str) -> Parameter:
+        return self._member_at(target, Parameter)
+
+    def get_buffer(self, target: str) -> Tensor:
+        path, _, name = target.rpartition(".")
+        if name not in self.get_submodule(path)._buffer_names:
+            raise AttributeError(f"`{target}` is not a buffer")
+        return self._member_at(target, Tensor)
+
+    def set_submodule(self, target: str, module: "Module", strict: bool = False) -> None:
+        path, _, name = target.rpartition(".")
+        parent = self.get_submodule(path)
+        if strict or hasattr(parent, name):
+            parent.get_submodule(name)
+        parent.add_module(name, module)
 
     def named_modules(
         self, memo: "set[Module] | None" = None, prefix: str = "", remove_duplicate: bool = True
@@ -161,39 +201,65 @@ class Module:
     def zero_grad(self, set_to_none: bool = True) -> None:
         clear_gradients(self.parameters(), set_to_none)
 
-    def _stored(self) -> Iterator[tuple[str, Tensor]]:
-        """Every name under which a parameter or a persistent buffer is reached."""
-        for path, module in self.named_modules(remove_duplicate=False):
-            for name, kept in itertools.chain(module._parameter_names.items(), module._buffer_names.items()):
-                if kept and (tensor := module.__dict__[name]) is not None:
-                    yield _joined(path, name), tensor
-
-    def state_dict(self) -> dict[str, Tensor]:
-        """Parameters and persistent buffers by name. They share memory with the module's own."""
-        return OrderedDict((name, tensor.detach()) for name, tensor in self._stored())
-
-    def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = True) -> IncompatibleKeys:
-        """Copy values in. If anything is wrong with them, nothing changes."""
-        own = dict(self._stored())
-        keys = IncompatibleKeys(
-            [key for key in own if key not in state_dict], [key for key in state_dict if key not in own]
-        )
-        faults = [
-            f"{kind} key(s) in state_dict: {names}"
-            for kind, names in zip(("Missing", "Unexpected"), keys)
-            if names and strict
-        ]
-        pairs = {key: (own[key], state_dict[key]) for key in own if key in state_dict}
-        for key, (target, source) in pairs.items():
-            if not isinstance(source, Tensor) or source.shape != target.shape:
-                found = list(source.shape) if isinstance(source, Tensor) else type(source).__name__
-                faults.append(f"size mismatch for {key}: got {found}, but the model has {list(target.shape)}")
-        if faults:
-            raise RuntimeError("\n\t".join([f"Error(s) in loading state_dict for {type(self).__name__}:", *faults]))
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Replace each tensor by `fn` of it. Parameters stay the same objects, so optimizers and ties hold."""
+        for child in self.children() if recurse else ():
+            child._apply(fn)
         with no_grad():
-            for target, source in pairs.values():
-                target.copy_(source)
-        return keys
+            for parameter in self.parameters(recurse=False):
+                if (changed := fn(parameter)) is not parameter:
+                    parameter.data = changed
+                if parameter.grad is not None:
+                    parameter.grad = fn(parameter.grad)
+        for name, buffer in self._buffers.items():
+            if buffer is not None:
+                self._buffers[name] = fn(buffer)
+        return self
+
+    def to(self, *args: Any, device: Any = None, dtype: Any = None, non_blocking: bool = False, **options: Any) -> Self:
+        """Move parameters and buffers; a dtype applies to the floating-point ones."""
+        device, dtype = destination(args, device, dtype)
+        if dtype is not None and not dtypes.checked(dtype, dtypes.float32).is_floating_point:
+            raise TypeError(f"nn.Module.to only accepts floating point dtypes, but got desired dtype={dtype}")
+        devices.resolve(device)
+
+        def convert(tensor: Tensor) -> Tensor:
+            layout = options if tensor.ndim in (4, 5) else {}  # a memory_format is for images
+            return tensor.to(device, dtype if tensor.is_floating_point() else None, **layout)
+
+        if unknown := options.keys() - {"memory_format"}:
+            raise TypeError(f"to() got unexpected keyword arguments {sorted(unknown)}")
+        return self._apply(convert)
+
+    def to_empty(self, *, device: Any, recurse: bool = True) -> Self:
+        return self._apply(lambda tensor: empty_like(tensor, device=device), recurse)
+
+    def cpu(self) -> Self:
+        return self.to("cpu")
+
+    def cuda(self, device: Any = None) -> Self:
+        return self.to("cuda" if device is None else device)
+
+    def type(self, dst_type: Any) -> Self:
+        return self._apply(lambda tensor: tensor.type(dst_type))
+
+    def half(self) -> Self:
+        return self.to(dtypes.float16)
+
+    def bfloat16(self) -> Self:
+        return self.to(dtypes.bfloat16)
+
+    def float(self) -> Self:
+        return self.to(dtypes.float32)
+
+    def double(self) -> Self:
+        return self.to(dtypes.float64)
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Does nothing, like `distnn.compile`: the kernels are compiled already."""
+
+    def _get_name(self) -> str:
+        return type(self).__name__
 
     def extra_repr(self) -> str:
         return ""
@@ -202,4 +268,4 @@ class Module:
         extra = self.extra_repr().splitlines()
         lines = extra + [f"({name}): {child!r}" for name, child in self._modules.items()]
         body = "".join(extra) if len(lines) == len(extra) <= 1 else "\n".join(["", *lines]).replace("\n", "\n  ") + "\n"
-        return f"{type(self).__name__}({body})"
+        return f"{self._get_name()}({body})"
