@@ -1,5 +1,5 @@
 """Layers, and the means to build models from them."""
 
-from distnn.nn import functional, init, parallel
+from distnn.nn import functional, init, parallel, utils
 from distnn.nn.modules import *
 from distnn.nn.parameter import Parameter
