@@ -102,8 +102,10 @@ def test_conversion_keeps_parameters_and_integer_buffers():
         net = network(T)
         weight = net.head.weight
         net(T.ones(1, 1, 4, 4)).sum().backward()
-        net.double()(T.ones(1, 1, 4, 4, dtype=T.float64)).sum().backward()
-        return weight is net.head.weight, weight.grad, net.state_dict()
+        converted = net.double().head.weight.grad.clone()
+        net.zero_grad()
+        net(T.ones(1, 1, 4, 4, dtype=T.float64)).sum().backward()
+        return weight is net.head.weight, converted, weight.grad, net.state_dict()
 
     on_both(run, tolerance=1e-5)
 

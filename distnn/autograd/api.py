@@ -111,3 +111,15 @@ def grad(
                 "Set allow_unused=True if this is the desired behavior."
             )
     return tuple(grads)
+
+
+class _IsTensor(type):
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, Tensor)
+
+
+class Variable(metaclass=_IsTensor):
+    """PyTorch's old name for a tensor in a graph. Calling it gives a detached alias."""
+
+    def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
+        return data.detach().requires_grad_(requires_grad)

@@ -78,18 +78,19 @@ def _data(self: Tensor) -> Tensor:
 def _set_data(self: Tensor, data: Tensor) -> None:
     if not isinstance(data, Tensor):
         raise TypeError(f"Variable data has to be a tensor, but got {type(data).__name__}")
-    node = node_of(self)
+    node: Any = node_of(self)
     if node is not None:
         _check_differentiable(data)
     array = data._exposed()
-    if node is not None and (node.shape, node.dtype) != (array.shape, array.dtype):
-        if not node.is_leaf:
-            raise RuntimeError("only a leaf's data can be replaced by data of another shape or dtype")
-        # Graphs that were built on the old data keep the old node, which no longer reaches this tensor.
-        self._node = Leaf(self)
-        self._node.hooks, self._node.after_hooks = node.hooks, node.after_hooks  # type: ignore[attr-defined]
+    changes_kind = node is not None and (node.shape, node.dtype) != (array.shape, array.dtype)
+    if changes_kind and not node.is_leaf:
+        raise RuntimeError("only a leaf's data can be replaced by data of another shape or dtype")
     self._array, self._device, self._private, self._storage = array, data._device, False, Storage()
     self._base = None
+    if changes_kind:
+        # Graphs that were built on the old data keep the old node, which no longer reaches this tensor.
+        self._node = Leaf(self)
+        self._node.hooks, self._node.after_hooks = node.hooks, node.after_hooks
 
 
 def _tracked_node(tensor: Tensor, action: str) -> Any:

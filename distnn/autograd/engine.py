@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from distnn.autograd import anomaly
 from distnn.autograd.graph import Node
 from distnn.autograd.modes import mode
 from distnn.core.dtypes import BY_NUMPY
@@ -39,22 +40,38 @@ def run_backward(
 
     They are added to `.grad`; or, without `accumulate`, those of `wanted` are returned.
     """
-    outer_mode, outer_callbacks = mode.enabled, _running.callbacks
-    callbacks = _running.callbacks = [] if outer_callbacks is None else outer_callbacks
-    mode.enabled = create_graph
+    outer = mode.enabled, mode.autocast, _running.callbacks
+    callbacks = _running.callbacks = [] if outer[2] is None else outer[2]
+    mode.enabled, mode.autocast = create_graph, None
+    captured: dict[Node, Tensor] = {}
+
+    def capture(node: Node, grad: Tensor) -> None:
+        if node in wanted:  # type: ignore[operator]
+            captured[node], grad._storage.held = grad, True
+
     try:
-        captured = _propagate(roots, retain_graph, wanted, accumulate)
-        if outer_callbacks is None:
+        oldest = min(map(_by_sequence, wanted)) if wanted else 0
+        _propagate(roots, retain_graph, wanted, oldest, None if accumulate else capture, delivers=True)
+        if outer[2] is None:
             for callback in callbacks:
                 callback()
         return captured
     finally:
-        mode.enabled, _running.callbacks = outer_mode, outer_callbacks
+        mode.enabled, mode.autocast, _running.callbacks = outer
 
 
-def _schedule(roots: Collection[Node], oldest: int) -> tuple[list[Node], dict[Node, list[Node]]]:
-    """(inner nodes back to `oldest`, newest first; for each, the leaves that it is the last to feed)"""
-    inner = [node for node in roots if not node.is_leaf]
+def run_region(roots: Sequence[tuple[Node, Tensor]], oldest: int, wanted: Sequence[Any]) -> list[Tensor | None]:
+    """From within a node: run only the nodes from sequence number `oldest` on, and return what reaches `wanted`.
+
+    Those are leaves or older nodes. Their hooks do not run, since the outer pass has yet to come to them.
+    """
+    reached = _propagate(roots, mode.enabled, set(filter(None, wanted)), oldest, lambda *_: None, delivers=False)
+    return [reached.get(node) for node in wanted]
+
+
+def nodes_behind(roots: Collection[Node], oldest: int) -> tuple[list[Node], dict[Node, Node]]:
+    """(inner nodes back to sequence number `oldest`, newest first; for each leaf, the last of them to feed it)"""
+    inner = [node for node in roots if not node.is_leaf and node.sequence >= oldest]
     seen = set(inner)
     last_feeder: dict[Node, Node] = {}
     for node in inner:
@@ -68,56 +85,62 @@ def _schedule(roots: Collection[Node], oldest: int) -> tuple[list[Node], dict[No
                 seen.add(parent)
                 inner.append(parent)
     inner.sort(key=_by_sequence, reverse=True)  # a node is always newer than its parents
-    completes: dict[Node, list[Node]] = {}
-    for leaf, node in last_feeder.items():
-        completes.setdefault(node, []).append(leaf)
-    return inner, completes
+    return inner, last_feeder
 
 
 def _propagate(
-    roots: Sequence[tuple[Node, Tensor]], retain_graph: bool, wanted: Collection[Node] | None, accumulate: bool
+    roots: Sequence[tuple[Node, Tensor]],
+    retain_graph: bool,
+    wanted: Collection[Node] | None,
+    oldest: int,
+    capture: Callable[[Node, Tensor], None] | None,
+    delivers: bool,
 ) -> dict[Node, Tensor]:
+    """Returns the gradients that were not used up: unless it `delivers` them, those of leaves and of older nodes."""
     pending: dict[Node, Any] = {}
     for node, grad in roots:
         grad._storage.held = True
         grad = _conform(grad, node)
         pending[node] = _add(pending[node], grad) if node in pending else grad
-    inner, completes = _schedule(pending, min(map(_by_sequence, wanted)) if wanted else 0)
-    captured: dict[Node, Tensor] = {}
+    inner, last_feeder = nodes_behind(pending, oldest)
     useful = None
     if wanted is not None:
         useful = set(wanted)
         useful.update(node for node in reversed(inner) if not useful.isdisjoint(node.parents))
 
-    def arrive(node: Node, grad: Any) -> Any:
-        if node.hooks:
-            grad = _run_hooks(node, grad)
-        if not accumulate:
-            if node in wanted:  # type: ignore[operator]
-                captured[node], grad._storage.held = grad, True
-        elif node.retainer is not None and (tensor := node.retainer()) is not None:
-            _accumulate(tensor, grad, node)
-        return grad
-
     for node in inner:
         grad = pending.pop(node, None)
+        parents: Any = node.parents
         if grad is not None:
-            if node.hooks or node.retainer or not accumulate:
-                grad = arrive(node, grad)
-            needs = (
-                node.parents if useful is None else [parent if parent in useful else None for parent in node.parents]
-            )
+            if node.hooks or node.retainer or capture:
+                grad = _arrive(node, grad, capture)
+            needs = parents if useful is None else [parent if parent in useful else None for parent in parents]
             if useful is None or any(needs):
-                _distribute(node.run(grad, needs), needs, pending)
+                grads = anomaly.run_checked(node, grad, needs) if anomaly.enabled else node.run(grad, needs)
+                del grad
+                _distribute(grads, needs, pending)
+                del grads
                 if not retain_graph:
                     node.release()
-        for leaf in completes.get(node, ()):
-            if (grad := pending.pop(leaf, None)) is not None and (useful is None or leaf in useful):
-                arrive(leaf, grad)
-    for leaf, grad in pending.items():  # leaves that are themselves roots
-        if useful is None or leaf in useful:
-            arrive(leaf, grad)
-    return captured
+        if delivers:
+            for parent in parents:
+                if last_feeder.get(parent) is node and parent in pending and (useful is None or parent in useful):
+                    _arrive(parent, pending.pop(parent), capture)
+    for node, grad in pending.items() if delivers else ():  # leaves that are themselves roots
+        if useful is None or node in useful:
+            _arrive(node, grad, capture)
+    return pending
+
+
+def _arrive(node: Node, grad: Tensor, capture: Callable[[Node, Tensor], None] | None) -> Tensor:
+    """A node's gradient is complete."""
+    if node.hooks:
+        grad = _run_hooks(node, grad)
+    if capture:
+        capture(node, grad)
+    elif node.retainer is not None and (tensor := node.retainer()) is not None:
+        _accumulate(tensor, grad, node)
+    return grad
 
 
 def _distribute(grads: Sequence[Any], parents: Sequence[Node | None], pending: dict[Node, Any]) -> None:

@@ -1,11 +1,13 @@
 """User-defined differentiable functions."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from distnn.autograd.aliasing import check_writable, rebase
-from distnn.autograd.graph import Node, Port, Saved, connect, parents_of
-from distnn.autograd.modes import no_grad
+from distnn.autograd.graph import Node, Port, Saved, connect, parents_of, record_several
+from distnn.autograd.modes import is_grad_enabled, no_grad
+from distnn.core.nesting import map_tensors, tensors_in
 from distnn.core.tensor import Tensor, wrap
 
 
@@ -162,3 +164,22 @@ def _join_graph(
     node.saved = [None if tensor is None else pack(tensor) for tensor in ctx.saved_tensors]
     ctx._to_save, ctx._dirty, ctx._non_differentiable = None, (), ()
     return results
+
+
+def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Marks a `Function.backward` that has no derivative of its own: asking for one is then an error."""
+
+    def refuse(grads: Any, needs: Any) -> Any:
+        raise RuntimeError("trying to differentiate twice a function that was marked with @once_differentiable")
+
+    @functools.wraps(backward)
+    def run(ctx: FunctionCtx, *grads: Any) -> Any:
+        with no_grad():
+            results = backward(ctx, *grads)
+        if not is_grad_enabled():
+            return results
+        results = map_tensors(Tensor.detach, results)
+        record_several(tensors_in(results), refuse, [*tensors_in(grads), *ctx.saved_tensors])
+        return results
+
+    return run

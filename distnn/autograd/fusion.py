@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from distnn.autograd.engine import run_backward
-from distnn.autograd.graph import Node, Saved, connect, node_of, parents_of
+from distnn.autograd.engine import run_region
+from distnn.autograd.graph import Node, Saved, connect, next_sequence, node_of, parents_of
 from distnn.autograd.modes import mode
 from distnn.core.tensor import Tensor, wrap_result
 
@@ -93,8 +93,8 @@ class _FusedNode(Node):
         # Each argument gets a node of its own, so that a tensor passed twice, or derived from another, counts once.
         arguments = [x.view(x.shape) if need else x for x, need in zip(arguments, needs)]
         nodes: list[Any] = [x._node if need else None for x, need in zip(arguments, needs)]
+        oldest = next_sequence()
         results = self.backward(*arguments)
         results = results if type(results) is tuple else (results,)
         roots = [(node, grad) for number, grad in grads.items() if (node := node_of(results[number])) is not None]
-        found = run_backward(roots, True, True, set(filter(None, nodes)), accumulate=False)
-        return [found.get(node) for node in nodes]
+        return run_region(roots, oldest, nodes)

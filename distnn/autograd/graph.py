@@ -14,13 +14,14 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from distnn.autograd import anomaly
 from distnn.autograd.modes import mode
 from distnn.core.dtypes import FLOATS
 from distnn.core.tensor import Tensor, wrap
 
 Backward = Callable[..., Sequence[Any]]
 
-_sequence = itertools.count()
+next_sequence = itertools.count().__next__
 UNTRACKED = object()  # the `_base_node` of a view that was made while no graph was recorded
 
 
@@ -65,12 +66,14 @@ class Node:
     is_leaf = False
 
     def __init__(self, backward: Any, parents: Sequence["Node | None"], saved: Sequence[Any], array: Any) -> None:
-        self.backward, self.parents, self.sequence = backward, parents, next(_sequence)
+        self.backward, self.parents, self.sequence = backward, parents, next_sequence()
         self.saved: Sequence[Any] | None = saved
         self.hooks: dict[int, Callable[..., Any]] | None = None
         self.retainer: weakref.ref[Tensor] | None = None  # the tensor whose `.grad` keeps the gradient
         # A node with several results has neither; its gradient is a dict by result number.
         self.shape, self.dtype = (None, None) if array is None else (array.shape, array.dtype)
+        if anomaly.enabled:
+            anomaly.note_origin(self)
 
     def run(self, grad: Any, needs: Sequence[Any]) -> Sequence[Any]:
         saved = self.saved

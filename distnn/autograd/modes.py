@@ -1,4 +1,4 @@
-"""Whether ops record a graph. Each thread has its own setting."""
+"""Whether ops record a graph, and whether they autocast. Each thread has its own settings."""
 
 import functools
 import inspect
@@ -9,6 +9,7 @@ from typing import Any
 
 class _Mode(threading.local):
     enabled = True
+    autocast: Any = None  # or, by device type, the half dtype that products run in
 
 
 mode = _Mode()

@@ -2,6 +2,7 @@
 
 from distnn.ops import (
     arithmetic,
+    autocasting,
     comparison,
     conversion,
     convolution,

@@ -1,3 +1,3 @@
 """Around the model: data and checkpoints."""
 
-from distnn.utils import data
+from distnn.utils import checkpoint, data
