@@ -7,6 +7,7 @@ from distnn.core import dtypes
 from distnn.core.binding import bind
 from distnn.core.promotion import common_dtype
 from distnn.core.tensor import Tensor
+from distnn.ops.declaration import op
 from distnn.ops.elementwise import (
     ANY,
     FLOAT_ONLY,
@@ -58,6 +59,11 @@ def sub(input: Any, other: Any, *, alpha: Any = 1) -> Any:
     if type(alpha) is int and alpha == 1:
         return _SUB, input, other
     return _ADD_SCALED, input, other, -_checked_factor(alpha, "alpha", input, other)
+
+
+@op(method=False)
+def rsub(input: Tensor, other: Any, *, alpha: Any = 1) -> Tensor:
+    return sub(other, input, alpha=alpha)
 
 
 mul = binary_op(
@@ -212,7 +218,16 @@ unary_op("ceil", lambda x: x.ceil(), zero_gradient, domain=NUMERIC)
 unary_op("trunc", lambda x: x.trunc(), zero_gradient, "fix", domain=NUMERIC)
 bind("__neg__", neg)
 bind("__abs__", absolute)
-bind("__pos__", lambda self: self)
+
+
+@op()
+def positive(input: Tensor) -> Tensor:
+    if input.dtype is dtypes.bool_:
+        raise RuntimeError("The `+` operator is not supported on a bool tensor.")
+    return input
+
+
+bind("__pos__", positive)
 
 _ROUND = Elementwise("round", lambda x: x.round(), zero_gradient, domain=NUMERIC)
 _ROUND_FINE = Elementwise("round", lambda x, scale: (x * scale).round() / scale, zero_gradient, domain=FLOAT_ONLY)

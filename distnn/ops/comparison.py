@@ -1,10 +1,11 @@
 """Comparisons, logic and selection."""
 
 import math
+import numbers
 from typing import Any
 
 from distnn.core import dtypes
-from distnn.core.binding import bind
+from distnn.core.binding import bind, method
 from distnn.core.tensor import Tensor
 from distnn.ops.creation import number_for
 from distnn.ops.declaration import export, op
@@ -73,6 +74,16 @@ def isfinite(input: Tensor) -> Tensor:
 
 
 @op()
+def isposinf(input: Tensor) -> Tensor:
+    return input == math.inf
+
+
+@op()
+def isneginf(input: Tensor) -> Tensor:
+    return input == -math.inf
+
+
+@op()
 def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
     if input.dtype is not other.dtype:
         raise RuntimeError(f"isclose: {input.dtype} did not match {other.dtype}")
@@ -90,6 +101,13 @@ def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-
 @op()
 def equal(input: Tensor, other: Tensor) -> bool:
     return input.shape == other.shape and bool((input == other).all())
+
+
+@method()
+def __contains__(self: Tensor, element: Any) -> bool:
+    if not isinstance(element, Tensor | numbers.Real):
+        raise RuntimeError(f"`in` looks for a Tensor or a number in a tensor, not for a {type(element).__name__}")
+    return bool((self == element).any())
 
 
 def _checked_mask(mask: Tensor, name: str) -> Tensor:

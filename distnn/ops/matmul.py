@@ -5,7 +5,7 @@ from typing import Any
 
 from distnn.autograd.graph import attach, parents_of
 from distnn.core import dtypes
-from distnn.core.binding import bind
+from distnn.core.binding import method
 from distnn.core.size import broadcast
 from distnn.core.tensor import Tensor, common_device, same_dtype, wrap
 from distnn.ops.declaration import op
@@ -111,7 +111,14 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
     return _product(input, other)
 
 
-bind("__matmul__", matmul)
+@method()
+def __matmul__(self: Tensor, other: Any) -> Tensor:
+    return matmul(self, other) if isinstance(other, Tensor) else NotImplemented
+
+
+@method()
+def __rmatmul__(self: Tensor, other: Any) -> Tensor:
+    return matmul(other, self) if isinstance(other, Tensor) else NotImplemented
 
 
 def _with_ranks(name: str, a: Tensor, b: Tensor, a_rank: int, b_rank: int) -> Tensor:
@@ -142,3 +149,8 @@ def mv(input: Tensor, vec: Tensor) -> Tensor:
 @op()
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
     return _with_ranks("dot", input, tensor, 1, 1)
+
+
+@op()
+def vdot(input: Tensor, other: Tensor) -> Tensor:
+    return _with_ranks("vdot", input, other, 1, 1)

@@ -4,6 +4,7 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+from distnn.autograd.fusion import fused
 from distnn.autograd.graph import record
 from distnn.core import dtypes
 from distnn.core.binding import method
@@ -11,7 +12,7 @@ from distnn.core.size import axes_of, axis_of
 from distnn.core.tensor import Tensor, wrap
 from distnn.ops.arithmetic import maximum, minimum
 from distnn.ops.declaration import op
-from distnn.ops.indexing import grid_indices, take_at
+from distnn.ops.indexing import gather
 from distnn.ops.views import reshaped
 
 Shape = tuple[int, ...]
@@ -22,14 +23,40 @@ class ValuesAndIndices(NamedTuple):
     indices: Tensor
 
 
+class Extremes(NamedTuple):
+    min: Tensor
+    max: Tensor
+
+
+def at_least_float32(input: Tensor) -> Tensor:
+    return input.float() if input._array.itemsize == 2 and input._array.dtype in dtypes.FLOATS else input
+
+
+def untracked(input: Tensor) -> Tensor:
+    """For reading within an op. Unlike `detach`, it leaves a private layout as it is."""
+    return wrap(input._array, input._device)
+
+
+def check_floating(name: str, input: Tensor) -> None:
+    if input._array.dtype not in dtypes.FLOATS:
+        raise RuntimeError(f"{name}(): the input's dtype must be a floating point one, but got {input.dtype}")
+
+
+def reduced_count(shape: Shape, axes: Shape) -> int:
+    return math.prod([shape[axis] for axis in axes])
+
+
 def reduced_axes(input: Tensor, dim: Any) -> Shape:
     """The rising axes that a `dim` argument names; None and an empty list name all."""
     ndim = input._array.ndim
+    if type(dim) is int and -ndim <= dim < ndim:
+        return (dim % ndim,)
     if dim is None or (isinstance(dim, tuple | list) and not dim):
         return tuple(range(ndim))
     return tuple(sorted(axes_of(dim, ndim)))[:ndim]
 
 
+@functools.lru_cache(4096)
 def reduced_shape(shape: Shape, axes: Shape, keepdim: bool) -> Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape) if keepdim or axis not in axes)
 
@@ -78,21 +105,20 @@ def _sum_to(self: Tensor, shape: Shape) -> Tensor:
 
 
 def mean_backward(grad: Tensor, needs: Any, shape: Shape, axes: Shape) -> tuple[Tensor]:
-    return sum_backward(grad / math.prod(shape[axis] for axis in axes), needs, shape, axes)
+    return sum_backward(grad / reduced_count(shape, axes), needs, shape, axes)
 
 
 @op()
 def mean(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     input, axes = input if dtype is None else input.to(dtype), reduced_axes(input, dim)
-    if not input.is_floating_point():
-        raise RuntimeError(f"mean(): the input's dtype must be a floating point one, but got {input.dtype}")
+    check_floating("mean", input)
     shape = input._array.shape
-    sums = folded(input.float() if input._array.itemsize == 2 else input, "sum", axes, keepdim)
-    result = sums.div_(math.prod(shape[axis] for axis in axes)).to(input.dtype)
+    sums = folded(at_least_float32(input), "sum", axes, keepdim)
+    result = sums.div_(reduced_count(shape, axes)).to(input.dtype)
     return record(result, mean_backward, (input,), shape, axes)
 
 
-def _check_not_empty(input: Tensor, name: str, dim: Any, axes: Shape) -> None:
+def check_not_empty(input: Tensor, name: str, dim: Any, axes: Shape) -> None:
     if any(input._array.shape[axis] == 0 for axis in axes):
         error = RuntimeError if dim is None or dim == () else IndexError
         raise error(f"{name}(): cannot reduce over an empty dimension (dim={dim}) of shape {list(input.shape)}")
@@ -107,7 +133,7 @@ def extreme_backward(grad: Tensor, needs: Any, input: Tensor, result: Tensor, ax
 
 def _extreme(name: str, input: Tensor, dim: Any, keepdim: bool) -> Tensor:
     axes = reduced_axes(input, dim)
-    _check_not_empty(input, name, dim, axes)
+    check_not_empty(input, name, dim, axes)
     result = folded(input, name, axes, keepdim)
     return record(result, extreme_backward, (input,), input, result, axes)
 
@@ -122,9 +148,14 @@ def amin(input: Tensor, dim: Any = (), keepdim: bool = False) -> Tensor:
     return _extreme("min", input, dim, keepdim)
 
 
+@op()
+def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> Extremes:
+    return Extremes(_extreme("min", input, dim, keepdim), _extreme("max", input, dim, keepdim))
+
+
 def _located(name: str, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     array, axes = input._array, reduced_axes(input, None if dim is None else axis_of(dim, input.ndim))
-    _check_not_empty(input, f"arg{name}", dim or 0, axes)
+    check_not_empty(input, f"arg{name}", dim or 0, axes)
     found = input._device.kernels.locate(*((array, name, axes[0]) if len(axes) == 1 else (array.reshape(-1), name, 0)))
     return wrap(found.reshape(reduced_shape(array.shape, axes, keepdim)), input._device)
 
@@ -145,15 +176,21 @@ def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
     return _located("min", _not_bool(input, "argmin"), dim, keepdim)
 
 
+def picked(input: Tensor, axis: int, indices: Tensor, keepdim: bool) -> tuple[Tensor, Tensor]:
+    """The elements at `indices` along an axis, and those indices. Without `keepdim`, that axis of size one goes."""
+    values = gather(input, axis, indices)
+    return (values, indices) if keepdim else (values.squeeze(axis), indices.squeeze(axis))
+
+
+@fused("extreme_along")
+def _extreme_along(input: Tensor, name: str, axis: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    return picked(input, axis, _located(name, input, axis, True), keepdim)
+
+
 def _extreme_with_indices(name: str, input: Tensor, dim: int, keepdim: bool) -> ValuesAndIndices:
-    indices = _located(name, input, dim, True)
-    if not input.ndim:
-        return ValuesAndIndices(input.clone(), indices)
-    axis = axis_of(dim, input.ndim)
-    values = take_at(input, range(input.ndim), grid_indices(indices, axis))
-    return (
-        ValuesAndIndices(values, indices) if keepdim else ValuesAndIndices(values.squeeze(axis), indices.squeeze(axis))
-    )
+    axis = axis_of(dim, input._array.ndim)
+    check_not_empty(input, name, dim, reduced_axes(input, axis))
+    return ValuesAndIndices(*_extreme_along(input, name, axis, keepdim))
 
 
 def _either_form(name: str, input: Tensor, dim: Any, keepdim: bool, other: Tensor | None) -> Any:
@@ -188,3 +225,8 @@ def all_true(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
 @op("any")
 def any_true(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     return _logical("sum", input, dim, keepdim)
+
+
+@op()
+def count_nonzero(input: Tensor, dim: Any = None) -> Tensor:
+    return total(input.bool(), dim)

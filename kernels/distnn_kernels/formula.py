@@ -51,8 +51,9 @@ class Operand:
 
     abs, copysign, fmod, sqrt = map(_forward, ["abs", "copysign", "fmod", "sqrt"])
     floor, ceil, round, trunc = map(_forward, ["floor", "ceil", "round", "trunc"])
-    exp, expm1, log, log1p = map(_forward, ["exp", "expm1", "log", "log1p"])
-    tanh, erf, erfc = map(_forward, ["tanh", "erf", "erfc"])
+    exp, expm1, erf, erfc = map(_forward, ["exp", "expm1", "erf", "erfc"])
+    log, log1p, log2, log10 = map(_forward, ["log", "log1p", "log2", "log10"])
+    sinh, cosh, tanh = map(_forward, ["sinh", "cosh", "tanh"])
     sin, cos, tan = map(_forward, ["sin", "cos", "tan"])
     asin, acos, atan, atan2 = map(_forward, ["asin", "acos", "atan", "atan2"])
     uniform = _forward("uniform")  # position.uniform(key): a counter-based random number in [0, 1)
