@@ -217,4 +217,6 @@ def _own_gradient(tensor: Tensor, grad: Tensor, may_take: bool) -> Tensor:
     if not may_take or grad._storage.held or array.strides != model.strides or not array.flags.c_contiguous:
         keeps_layout = not tensor.is_contiguous() and is_dense(model.shape, model.strides, model.itemsize)
         array = grad._device.kernels.copy(array, None, model.strides if keeps_layout else None)
+    elif grad._base is None:
+        return grad
     return wrap(array, grad._device)
