@@ -20,6 +20,7 @@ from distnn.ops import (
     products,
     random,
     reductions,
+    row_gradient,
     scans,
     searching,
     softmax,

@@ -1,10 +1,13 @@
 """Layers as functions."""
 
 from distnn.nn.functional.activations import *
+from distnn.nn.functional.bilinear_form import *
 from distnn.nn.functional.classification_losses import *
 from distnn.nn.functional.convolutions import *
 from distnn.nn.functional.distances import *
 from distnn.nn.functional.dropouts import *
+from distnn.nn.functional.embedding_bags import *
+from distnn.nn.functional.embeddings import *
 from distnn.nn.functional.margin_losses import *
 from distnn.nn.functional.pools import *
 from distnn.nn.functional.probability_losses import *

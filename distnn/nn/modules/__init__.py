@@ -5,6 +5,7 @@ from distnn.nn.modules.container import *
 from distnn.nn.modules.conv import *
 from distnn.nn.modules.distance import *
 from distnn.nn.modules.dropout import *
+from distnn.nn.modules.embedding import *
 from distnn.nn.modules.flatten import *
 from distnn.nn.modules.linear import *
 from distnn.nn.modules.loss import *

@@ -1,0 +1,111 @@
+"""Looking up rows of a table."""
+
+import math
+from typing import Any
+
+from distnn.autograd import no_grad
+from distnn.autograd.graph import record
+from distnn.autograd.modes import mode
+from distnn.core import dtypes
+from distnn.core.tensor import Tensor, common_device, wrap
+from distnn.ops.creation import arange
+from distnn.ops.indexing import put_at, take_at
+from distnn.ops.row_gradient import RowGradient
+
+__all__ = ["embedding", "one_hot"]
+
+
+def padding_row(padding_idx: int | None, rows: int, error: type[Exception] = AssertionError) -> int | None:
+    if padding_idx is None or padding_idx == 0:
+        return padding_idx
+    if not -rows <= padding_idx < rows:
+        raise error(f"padding_idx must be within num_embeddings, but got {padding_idx} for {rows} rows")
+    return padding_idx % rows
+
+
+def as_indices(indices: Tensor, name: str) -> Tensor:
+    if indices.dtype is dtypes.int64:
+        return indices
+    if indices.dtype is not dtypes.int32:
+        raise RuntimeError(f"Expected {name} to be Long or Int, but got {indices.dtype}")
+    return indices.long()
+
+
+def check_rows(indices: Tensor, count: int, error: type[Exception], what: str = "rows") -> None:
+    array = indices._array
+    if array.size and array.view("u8").max() >= count:  # a negative index is a huge unsigned one
+        wrong = array.min() if array.min() < 0 else array.max()
+        raise error(f"index out of range: got {int(wrong)}, but there are {count} {what}")
+
+
+@no_grad()
+def renormalize(weight: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> None:
+    """Shrink, in place, those of the indexed rows whose norm exceeds `max_norm`."""
+    if not indices.numel() or not weight.numel():
+        return
+    rows = weight[indices]
+    sizes = rows.abs()
+    if math.isinf(norm_type):
+        norms = sizes.amax(-1, True) if norm_type > 0 else sizes.amin(-1, True)
+    else:
+        norms = (sizes != 0).sum(-1, True) if norm_type == 0 else sizes.pow(norm_type).sum(-1, True) ** (1 / norm_type)
+    weight[indices] = rows.where(~(norms > max_norm), rows * (max_norm / (norms + 1e-7)))
+
+
+def with_gradient_rules(
+    weight: Tensor, indices: Tensor, padding: int | None, by_frequency: bool, sparse: bool
+) -> Tensor:
+    """An alias of the table, for one lookup. The options that change only the table's gradient act here."""
+    if padding is None and not by_frequency and not sparse:
+        return weight
+    table = wrap(weight._exposed(), weight._device, weight._storage)
+    return record(table, embedding_backward, (weight,), indices, padding, by_frequency, sparse)
+
+
+def embedding_backward(
+    grad: Tensor, needs: Any, indices: Tensor, padding: int | None, by_frequency: bool, sparse: bool
+) -> tuple[Tensor]:
+    if by_frequency:
+        counts = put_at(indices.new_zeros(len(grad)), (0,), (indices,), indices.new_ones(()), accumulate=True)
+        grad = grad / counts.clamp(min=1).unsqueeze(1)
+    if padding is not None and len(grad):
+        grad[padding] = 0  # the lookup made this gradient for this node alone
+    if sparse and not mode.enabled:
+        used = indices.clone() if padding is None else indices[indices != padding]
+        grad = RowGradient.over(grad, used.reshape(-1))
+    return (grad,)
+
+
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    """Indices (*) and a table (rows, width) give (*, width). Row `padding_idx` gets no gradient."""
+    common_device(input, weight)
+    shape = weight._array.shape
+    if len(shape) != 2:
+        raise RuntimeError(f"'weight' must be 2-D, but has shape {list(shape)}")
+    padding, indices = padding_row(padding_idx, shape[0]), as_indices(input, "indices")
+    check_rows(indices, shape[0], IndexError)
+    if max_norm is not None:
+        renormalize(weight, indices, max_norm, norm_type)
+    return take_at(with_gradient_rules(weight, indices, padding, scale_grad_by_freq, sparse), (0,), (indices,))
+
+
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """Classes (*) give int64 (*, num_classes). By default there are just enough classes for the largest."""
+    if tensor.dtype is not dtypes.int64:
+        raise RuntimeError(f"one_hot is only applicable to index tensor of type LongTensor, but got {tensor.dtype}")
+    if not tensor.numel() and num_classes <= 0:
+        raise RuntimeError("Can not infer total number of classes from empty tensor.")
+    if num_classes == -1:
+        num_classes = max(int(tensor.max()) + 1, 0)
+    check_rows(tensor, num_classes, RuntimeError, "classes")
+    result = tensor.new_zeros((*tensor.shape, num_classes))
+    result.view(-1)[arange(0, result.numel(), num_classes, device=tensor.device) + tensor.reshape(-1)] = 1
+    return result
