@@ -1,6 +1,7 @@
 """Tensor operations, a family a file. Importing a family binds its methods and fills `namespace`."""
 
 from distnn.ops import (
+    activations,
     arithmetic,
     autocasting,
     comparison,
@@ -14,6 +15,7 @@ from distnn.ops import (
     joining,
     lengths,
     matmul,
+    normalization,
     ordering,
     pooling,
     printing,

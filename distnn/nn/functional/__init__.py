@@ -9,6 +9,7 @@ from distnn.nn.functional.dropouts import *
 from distnn.nn.functional.embedding_bags import *
 from distnn.nn.functional.embeddings import *
 from distnn.nn.functional.margin_losses import *
+from distnn.nn.functional.normalizations import *
 from distnn.nn.functional.pools import *
 from distnn.nn.functional.probability_losses import *
 from distnn.nn.functional.regression_losses import *
