@@ -12,5 +12,6 @@ from distnn.nn.functional.margin_losses import *
 from distnn.nn.functional.normalizations import *
 from distnn.nn.functional.pools import *
 from distnn.nn.functional.probability_losses import *
+from distnn.nn.functional.recurrence import *
 from distnn.nn.functional.regression_losses import *
 from distnn.ops.matmul import linear

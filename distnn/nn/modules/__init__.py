@@ -14,3 +14,4 @@ from distnn.nn.modules.loss import *
 from distnn.nn.modules.module import *
 from distnn.nn.modules.normalization import *
 from distnn.nn.modules.pooling import *
+from distnn.nn.modules.rnn import *

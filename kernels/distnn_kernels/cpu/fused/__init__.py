@@ -2,8 +2,10 @@
 
 from distnn_kernels.cpu.fused import (
     cross_entropy,
+    recurrent,
 )
 
 FUSED = {
     **cross_entropy.KERNELS,
+    **recurrent.KERNELS,
 }
