@@ -22,6 +22,7 @@ from distnn.ops import (
     products,
     random,
     reductions,
+    resampling,
     row_gradient,
     scans,
     searching,

@@ -1,6 +1,10 @@
 """The geometry of sliding windows, which every device shares."""
 
+from collections.abc import Sequence
+from math import prod
 from typing import NamedTuple
+
+import numpy as np
 
 
 class Window(NamedTuple):
@@ -14,5 +18,20 @@ class Window(NamedTuple):
     dilation: int
 
 
-# For each spatial axis, for each output, the inputs in its window.
-Spans = tuple[tuple[range, ...], ...]
+class Spans:
+    """The windows of a max pool, given for each spatial axis as (starts, stops) and a step. Hashed by identity.
+
+    `tables` hold, for each of three axes, each window's (start, stop, step) as offsets among the image's pixels.
+    """
+
+    def __init__(self, space: Sequence[int], bounds: Sequence[tuple[np.ndarray, np.ndarray]], steps: Sequence[int]):
+        if prod(space) >= 2**31:
+            raise RuntimeError(f"cannot pool an image of {prod(space)} pixels; the limit is 2**31 - 1")
+        self.counts = tuple(len(starts) for starts, _ in bounds)
+        self.tables = [np.array([[0, 1, 1]], np.int64)] * (3 - len(space))
+        for axis, ((starts, stops), step) in enumerate(zip(bounds, steps)):
+            if starts.min(initial=0) < 0 or stops.max(initial=0) > space[axis]:
+                raise ValueError(f"pooling windows reach outside an image of size {space}")
+            table = np.stack([starts, stops, np.full_like(starts, step)], 1)
+            table[starts >= stops] = 0, 0, 1
+            self.tables.append(table * prod(space[axis + 1 :]))

@@ -8,8 +8,11 @@ from distnn.nn.functional.distances import *
 from distnn.nn.functional.dropouts import *
 from distnn.nn.functional.embedding_bags import *
 from distnn.nn.functional.embeddings import *
+from distnn.nn.functional.interpolation import *
 from distnn.nn.functional.margin_losses import *
 from distnn.nn.functional.normalizations import *
+from distnn.nn.functional.paddings import *
+from distnn.nn.functional.patches import *
 from distnn.nn.functional.pools import *
 from distnn.nn.functional.probability_losses import *
 from distnn.nn.functional.recurrence import *

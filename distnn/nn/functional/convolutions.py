@@ -1,6 +1,7 @@
 """Convolutions in one, two and three dimensions."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +10,12 @@ from distnn.core.tensor import Tensor, common_device, same_dtype
 from distnn.ops.convolution import Windows, convolve
 from distnn_kernels.windows import Window
 
-__all__ = ["conv1d", "conv2d", "conv3d"]
+__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
 
 Shape = tuple[int, ...]
 
 
-def _paddings(padding: Shape | str, reaches: list[int], stride: Shape) -> list[tuple[int, int]]:
+def paddings_of(padding: Shape | str, reaches: list[int], stride: Shape) -> list[tuple[int, int]]:
     """(before, after) for each axis"""
     if not isinstance(padding, str):
         return [(size, size) for size in padding]
@@ -25,8 +26,9 @@ def _paddings(padding: Shape | str, reaches: list[int], stride: Shape) -> list[t
     return [((reach - 1) // 2, reach // 2) if padding == "same" else (0, 0) for reach in reaches]
 
 
-@functools.lru_cache(1024)
-def _windows(input: Shape, weight: Shape, stride: Shape, padding: Shape | str, dilation: Shape, groups: int) -> Windows:
+def _check_options(
+    input: Shape, weight: Shape, stride: Shape, padding: Shape | str, dilation: Shape, groups: int
+) -> None:
     if len(weight) != len(input):
         raise RuntimeError(f"Expected a weight of {len(input)} dimensions, but got one of size {list(weight)}")
     if min(*stride, *dilation, groups) < 1 or (not isinstance(padding, str) and min(padding) < 0):
@@ -39,13 +41,22 @@ def _windows(input: Shape, weight: Shape, stride: Shape, padding: Shape | str, d
             f"Given groups={groups}, expected a non-empty weight whose dimension 0 they divide, "
             f"but got size {list(weight)}"
         )
-    if input[1] != weight[1] * groups:
+
+
+def _check_channels(input: Shape, weight: Shape, groups: int, expected: int) -> None:
+    if input[1] != expected:
         raise RuntimeError(
             f"Given groups={groups}, weight of size {list(weight)}, expected input{list(input)} "
-            f"to have {weight[1] * groups} channels, but got {input[1]} channels instead"
+            f"to have {expected} channels, but got {input[1]} channels instead"
         )
+
+
+@functools.lru_cache(1024)
+def _windows(input: Shape, weight: Shape, stride: Shape, padding: Shape | str, dilation: Shape, groups: int) -> Windows:
+    _check_options(input, weight, stride, padding, dilation, groups)
+    _check_channels(input, weight, groups, weight[1] * groups)
     reaches = [(taps - 1) * step + 1 for taps, step in zip(weight[2:], dilation)]
-    paddings = _paddings(padding, reaches, stride)
+    paddings = paddings_of(padding, reaches, stride)
     padded = [size + sum(pair) for size, pair in zip(input[2:], paddings)]
     if any(reach > size for reach, size in zip(reaches, padded)) or (0 in input[2:] and input[0]):
         raise RuntimeError(
@@ -56,8 +67,36 @@ def _windows(input: Shape, weight: Shape, stride: Shape, padding: Shape | str, d
     return tuple(map(Window, input[2:], outputs, weight[2:], stride, [before for before, _ in paddings], dilation))
 
 
+@functools.lru_cache(1024)
+def _transposed_windows(
+    input: Shape, weight: Shape, stride: Shape, padding: Shape, output_padding: Shape, dilation: Shape, groups: int
+) -> Windows:
+    """Those of the plain convolution that maps the result back to the input."""
+    _check_options(input, weight, stride, padding, dilation, groups)
+    _check_channels(input, weight, groups, weight[0])
+    if any(not 0 <= extra < max(step, gap) for extra, step, gap in zip(output_padding, stride, dilation)):
+        raise RuntimeError(
+            f"output padding must be non-negative and smaller than either stride or dilation, "
+            f"but got {output_padding=}, {stride=}, {dilation=}"
+        )
+    sizes = [
+        sum(pair) for pair in zip(transposed_size(input[2:], weight[2:], stride, padding, dilation), output_padding)
+    ]
+    if min(sizes) < 1 or (0 in input[2:] and input[0]):
+        raise RuntimeError(f"Given input size {list(input)}, the calculated output size {sizes} is too small")
+    return tuple(map(Window, sizes, input[2:], weight[2:], stride, padding, dilation))
+
+
+def transposed_size(space: Shape, kernel_size: Shape, stride: Shape, padding: Shape, dilation: Shape) -> list[int]:
+    """The space of a transposed convolution's result, before any output padding."""
+    axes = zip(space, kernel_size, stride, padding, dilation)
+    return [(size - 1) * step - 2 * pad + (taps - 1) * gap + 1 for size, taps, step, pad, gap in axes]
+
+
 def batched(input: Tensor, count: int, name: str) -> Tensor:
     """An input of `count` spatial axes, with a batch axis whether or not it had one."""
+    if not isinstance(input, Tensor):
+        raise TypeError(f"{name}() takes a Tensor, not {type(input).__name__}")
     ndim = input._array.ndim
     if ndim not in (count + 1, count + 2):
         raise RuntimeError(
@@ -67,9 +106,28 @@ def batched(input: Tensor, count: int, name: str) -> Tensor:
     return input if ndim == count + 2 else input.unsqueeze(0)
 
 
-def _convolution(count: int) -> Callable[..., Tensor]:
-    name = f"conv{count}d"
+def for_each_rank(make: Callable[[int, str], Callable[..., Any]]) -> list[Callable[..., Any]]:
+    """What `_family(count, name)` makes for one, two and three axes, named `family1d` and so on."""
+    functions = []
+    for count in (1, 2, 3):
+        name = f"{make.__name__.lstrip('_')}{count}d"
+        functions.append(make(count, name))
+        functions[-1].__name__ = functions[-1].__qualname__ = name
+    return functions
 
+
+def _check_operands(name: str, input: Tensor, weight: Tensor, bias: Tensor | None, filters: int) -> None:
+    same_dtype(name, input, weight, bias)
+    if bias is not None and bias._array.shape != (filters,):
+        raise RuntimeError(
+            f"Given weight of size {list(weight.shape)}, expected a bias of size [{filters}], "
+            f"but got {list(bias.shape)}"
+        )
+    if input._array.dtype.kind == "b":
+        raise NotImplementedError(f"{name} is not implemented for {input.dtype}")
+
+
+def _conv(count: int, name: str) -> Callable[..., Tensor]:
     def convolution(
         input: Tensor,
         weight: Tensor,
@@ -81,23 +139,40 @@ def _convolution(count: int) -> Callable[..., Tensor]:
     ) -> Tensor:
         """Input (batch, in, *space), weight (out, in / groups, *kernel) and bias (out,) give (batch, out, *space')."""
         common_device(input, weight, bias)
-        same_dtype(name, input, weight, bias)
-        images = batched(input, count, name)
+        images, shape = batched(input, count, name), weight._array.shape
         padding = padding if isinstance(padding, str) else per_axis(padding, count, "padding")
         stride, dilation = per_axis(stride, count, "stride"), per_axis(dilation, count, "dilation")
-        windows = _windows(images._array.shape, weight._array.shape, stride, padding, dilation, groups)
-        if bias is not None and bias._array.shape != weight._array.shape[:1]:
-            raise RuntimeError(
-                f"Given weight of size {list(weight.shape)}, expected a bias of size [{len(weight)}], "
-                f"but got {list(bias.shape)}"
-            )
-        if not input.is_floating_point():
-            raise NotImplementedError(f"{name} is not implemented for {input.dtype}")
+        windows = _windows(images._array.shape, shape, stride, padding, dilation, operator.index(groups))
+        _check_operands(name, input, weight, bias, shape[0])
         result = convolve(images, weight, bias, windows, groups)
         return result if images is input else result.squeeze(0)
 
-    convolution.__name__ = convolution.__qualname__ = name
     return convolution
 
 
-conv1d, conv2d, conv3d = map(_convolution, (1, 2, 3))
+def _conv_transpose(count: int, name: str) -> Callable[..., Tensor]:
+    def convolution(
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        output_padding: Any = 0,
+        groups: int = 1,
+        dilation: Any = 1,
+    ) -> Tensor:
+        """Input (batch, in, *space), weight (in, out / groups, *kernel) and bias (out,) give (batch, out, *space')."""
+        common_device(input, weight, bias)
+        images, shape = batched(input, count, name), weight._array.shape
+        stride, dilation = per_axis(stride, count, "stride"), per_axis(dilation, count, "dilation")
+        margins = per_axis(padding, count, "padding"), per_axis(output_padding, count, "output_padding")
+        windows = _transposed_windows(images._array.shape, shape, stride, *margins, dilation, operator.index(groups))
+        _check_operands(name, input, weight, bias, shape[1] * groups)
+        result = convolve(images, weight, bias, windows, groups, transposed=True)
+        return result if images is input else result.squeeze(0)
+
+    return convolution
+
+
+conv1d, conv2d, conv3d = for_each_rank(_conv)
+conv_transpose1d, conv_transpose2d, conv_transpose3d = for_each_rank(_conv_transpose)

@@ -13,5 +13,8 @@ from distnn.nn.modules.linear import *
 from distnn.nn.modules.loss import *
 from distnn.nn.modules.module import *
 from distnn.nn.modules.normalization import *
+from distnn.nn.modules.padding import *
+from distnn.nn.modules.patches import *
 from distnn.nn.modules.pooling import *
 from distnn.nn.modules.rnn import *
+from distnn.nn.modules.upsampling import *

@@ -11,3 +11,4 @@ from distnn_kernels.cpu.matrix_product import *
 from distnn_kernels.cpu.memory import *
 from distnn_kernels.cpu.pooling import *
 from distnn_kernels.cpu.reduction import *
+from distnn_kernels.cpu.resampling import *

@@ -24,3 +24,8 @@ def channels_last(x: np.ndarray) -> np.ndarray:
     if x.strides == wanted or all(size == 1 or own == stride for size, own, stride in zip(x.shape, x.strides, wanted)):
         return x
     return copy(x, None, wanted)
+
+
+def is_planar(x: np.ndarray) -> bool:
+    """Whether neighbouring pixels lie closer in memory than neighbouring channels."""
+    return x.flags.c_contiguous or 0 < x.strides[-1] < x.strides[1]

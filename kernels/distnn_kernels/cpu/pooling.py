@@ -1,6 +1,5 @@
 """Max pooling over up to three axes, a vector of channels at a time."""
 
-import functools
 from math import prod
 
 import numpy as np
@@ -15,20 +14,6 @@ from distnn_kernels.formula import where
 from distnn_kernels.windows import Spans
 
 __all__ = ["max_pool", "max_pool_gradient"]
-
-
-@functools.lru_cache(256)
-def _tables(space: tuple[int, ...], spans: Spans) -> tuple[np.ndarray, ...]:
-    """For each of three axes, each window's (start, stop, step) as offsets among the image's pixels."""
-    if prod(space) >= 2**31:
-        raise RuntimeError(f"cannot pool an image of {prod(space)} pixels; the limit is 2**31 - 1")
-    if any(span and not 0 <= span[0] <= span[-1] < size for size, axis in zip(space, spans) for span in axis):
-        raise ValueError(f"pooling windows reach outside an image of size {space}")
-    tables = [np.array([[0, 1, 1]], np.int64)] * (3 - len(space))
-    for axis, windows in enumerate(spans):
-        table = np.array([(span.start, span.stop, span.step) if span else (0, 0, 1) for span in windows], np.int64)
-        tables.append(table * prod(space[axis + 1 :]))
-    return tuple(tables)
 
 
 @kernel
@@ -95,7 +80,7 @@ def _route_to_winners(
 
 
 def _geometry(shape: tuple[int, ...], spans: Spans) -> list:
-    return [shape[1], prod(shape[2:]), *[part for table in _tables(shape[2:], spans) for part in (table, len(table))]]
+    return [shape[1], prod(shape[2:]), *[part for table in spans.tables for part in (table, len(table))]]
 
 
 def max_pool(x: np.ndarray, spans: Spans) -> tuple[np.ndarray, np.ndarray]:
@@ -103,7 +88,7 @@ def max_pool(x: np.ndarray, spans: Spans) -> tuple[np.ndarray, np.ndarray]:
     if x.dtype in HALVES:
         values, winners = max_pool(copy(x, FLOAT32), spans)
         return copy(values, x.dtype), winners
-    shape = (*x.shape[:2], *map(len, spans))
+    shape = (*x.shape[:2], *spans.counts)
     values, winners = empty_channels_last(shape, x.dtype), empty_channels_last(shape, INT32)
     if values.size:
         lines = len(x) * prod(shape[2:-1])
