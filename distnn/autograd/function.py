@@ -118,7 +118,7 @@ class Function:
 
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
-        parents = parents_of([arg if isinstance(arg, Tensor) else None for arg in args])
+        parents = parents_of(args)
         ctx = FunctionCtx(tuple(parent is not None for parent in parents or [None] * len(args)))
         with no_grad():
             if cls.setup_context is None:

@@ -26,29 +26,25 @@ def fused(name: str) -> Callable[[Definition], Definition]:
             kernel = device.kernels.FUSED.get(name)
             if kernel is None:
                 return definition(*arguments)
-            tensors = [x if isinstance(x, Tensor) else None for x in arguments]
-            parents = parents_of(tensors)
-            arrays = [x if tensor is None else tensor._array for x, tensor in zip(arguments, tensors)]
-            outcome = kernel.forward(parents or [None] * len(arguments), *arrays)
+            parents, arrays = parents_of(arguments), []
+            for x in arguments:
+                arrays.append(x._array if isinstance(x, Tensor) else x)
+            outcome = kernel.forward(parents or (None,) * len(arguments), *arrays)
             if outcome is None:
                 return definition(*arguments)
             made, kept = outcome
             several = type(made) is tuple
-            results = [wrap_result(array, device) for array in (made if several else (made,))]
+            results = tuple([wrap_result(array, device) for array in made]) if several else (wrap_result(made, device),)
             if parents is not None:
-                saved = [x if tensor is None else Saved(tensor) for x, tensor in zip(arguments, tensors)]
+                saved = [Saved(x) if isinstance(x, Tensor) else x for x in arguments]
                 node = _FusedNode(definition, parents, saved, None if several else made)
                 node.kernel, node.kept, node.device, node.result_count = kernel, kept, device, len(results)
-                node.guards = [
-                    saved[index] for index in kernel.reads if index != "result" and tensors[index] is not None
-                ]
-                if "result" in kernel.reads:
-                    node.guards += [Saved(result, is_result=True) for result in results]
+                node.result_guards = [Saved(x, is_result=True) for x in results] if "result" in kernel.reads else []
                 if several:
                     connect(results, node)
                 else:
                     results[0]._node = node
-            return tuple(results) if several else results[0]
+            return results if several else results[0]
 
         return run
 
@@ -58,9 +54,9 @@ def fused(name: str) -> Callable[[Definition], Definition]:
 class _FusedNode(Node):
     """`backward` is the op's definition, and `saved` its arguments."""
 
-    __slots__ = ("device", "guards", "kept", "kernel", "result_count")
+    __slots__ = ("device", "kept", "kernel", "result_count", "result_guards")
     device: Any
-    guards: list[Saved]
+    result_guards: list[Saved]
     kept: Any
     kernel: Any
     result_count: int
@@ -70,15 +66,17 @@ class _FusedNode(Node):
 
     def release(self) -> None:
         self.saved = self.kept = None
-        self.guards = []
+        self.result_guards = []
 
     def run(self, grad: Any, needs: Sequence[Any]) -> Sequence[Any]:
         if self.saved is None:
             raise self.freed()
         if mode.enabled:
             return self._differentiate_definition(grad if type(grad) is dict else {0: grad}, needs, self.saved)
-        for guard in self.guards:
-            guard.check(self)
+        for index in self.kernel.reads:
+            for guard in self.result_guards if index == "result" else (self.saved[index],):
+                if type(guard) is Saved:
+                    guard.check(self)
         if type(grad) is dict:
             arriving = [grad[number]._array if number in grad else None for number in range(self.result_count)]
         else:

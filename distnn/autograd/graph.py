@@ -143,13 +143,13 @@ def node_of(tensor: Tensor) -> Node | None:
     return tensor._node
 
 
-def parents_of(inputs: Sequence[Tensor | None]) -> list[Node | None] | None:
-    """The inputs' nodes, or None if an op on them needs no node of its own."""
+def parents_of(inputs: Sequence[Any]) -> list[Node | None] | None:
+    """The inputs' nodes (None for what is no tensor), or None if an op on them needs no node of its own."""
     if not mode.enabled:
         return None
     parents, tracked = [], False
     for tensor in inputs:
-        node = None if tensor is None else tensor._node if tensor._base is None else node_of(tensor)
+        node = (tensor._node if tensor._base is None else node_of(tensor)) if isinstance(tensor, Tensor) else None
         parents.append(node)
         if node is not None:
             tracked = True
@@ -160,7 +160,9 @@ def attach(result: Tensor, backward: Backward, parents: Sequence[Node | None], *
     """`record`, for an op that has asked `parents_of` already in order to save less."""
     array = result._array
     if array.dtype in FLOATS:
-        items = [Saved(item, item is result) if isinstance(item, Tensor) else item for item in saved]
+        items = []
+        for item in saved:
+            items.append(Saved(item, item is result) if isinstance(item, Tensor) else item)
         result._node = Node(backward, parents, items, array)
     return result
 

@@ -24,10 +24,11 @@ class device:
         if self.type not in (*_KNOWN_TYPES, *KERNELS) or (colon and not number.isdecimal()):
             raise RuntimeError(f"Invalid device string: '{self.type}{colon}{number}'")
         self.index = int(number) if colon else None
+        self.name = self.type if self.index is None else f"{self.type}:{self.index}"
         self.kernels = KERNELS.get(self.type)
 
     def __str__(self) -> str:
-        return self.type if self.index is None else f"{self.type}:{self.index}"
+        return self.name
 
     def __repr__(self) -> str:
         return f"device(type='{self.type}'{'' if self.index is None else f', index={self.index}'})"

@@ -15,20 +15,27 @@ _NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
 _SPECIAL = frozenset(["out", *_NUMPY_SPELLINGS])
 
 
+def with_out(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Add `out=`, and NumPy's spellings of `dim` and `keepdim`."""
+
+    @functools.wraps(function)
+    def public(*args: Any, **kwargs: Any) -> Any:
+        if not kwargs:
+            return function(*args)
+        if _SPECIAL.isdisjoint(kwargs):
+            return function(*args, **kwargs)
+        out = kwargs.pop("out", None)
+        result = function(*args, **{_NUMPY_SPELLINGS.get(key, key): value for key, value in kwargs.items()})
+        return result if out is None else _write_out(out, result)
+
+    return public
+
+
 def op(*names: str, method: bool = True, in_place: bool = False) -> Callable[[Function], Function]:
     """Publish under the function's own name, unless others are given. Other ops call the bare function."""
 
     def declare(function: Function) -> Function:
-        @functools.wraps(function)
-        def public(*args: Any, **kwargs: Any) -> Any:
-            if not kwargs:
-                return function(*args)
-            if _SPECIAL.isdisjoint(kwargs):
-                return function(*args, **kwargs)
-            out = kwargs.pop("out", None)
-            result = function(*args, **{_NUMPY_SPELLINGS.get(key, key): value for key, value in kwargs.items()})
-            return result if out is None else _write_out(out, result)
-
+        public = with_out(function)
         for name in names or (function.__name__,):
             export(name, public)
             if method:

@@ -62,13 +62,13 @@ class Elementwise:
     ) -> None:
         self.name, self._formula, self._gradients = name, formula, gradients
         self._domain, self._compares, self._masks = domain, compares, masks
-        self._plain_dtypes = frozenset(
-            [] if domain == NOT_FLOAT or masks else [dtypes.float32.numpy, dtypes.float64.numpy]
-        )
+        self._promotions: dict[tuple[Any, ...], Any] = {}
+        self._plain_dtypes = () if domain == NOT_FLOAT or masks else (dtypes.float32.numpy, dtypes.float64.numpy)
         values = ["grad", "result", *_parameters(formula)]
         self._uses = [tuple(map(values.index, _parameters(gradient))) if gradient else () for gradient in gradients]
         if same_op in gradients:
             self._uses[0] = (0, *range(3, len(values)))
+        self._saves = any(index for uses in self._uses for index in uses)
 
         def backward(grad: Tensor, needs: Sequence[Any], *saved: Any) -> list[Tensor | None]:
             return self._backward((grad, *saved), needs)
@@ -78,22 +78,27 @@ class Elementwise:
 
     def __call__(self, *operands: Any, into: Tensor | None = None) -> Tensor:
         """The result as a new tensor, or written in place `into` one of the operands."""
-        dtype = first = None
-        plain = True
+        return self.apply(operands, into)
+
+    def apply(self, operands: Sequence[Any], into: Tensor | None = None) -> Tensor:
+        dtype = device = None
+        plain, tracked = True, False
         for x in operands:
             if isinstance(x, Tensor):
-                if first is None:
-                    first, dtype = x, x._array.dtype
-                elif x._array.dtype != dtype or x._device is not first._device:
+                if dtype is None:
+                    dtype, device = x._array.dtype, x._device
+                elif x._array.dtype is not dtype or x._device is not device:
                     plain = False
+                if x._node is not None or x._base is not None:
+                    tracked = True
             elif type(x) not in _NUMBERS:
                 plain = False
-        if not plain or dtype not in self._plain_dtypes:
+        if not plain or dtype is None or dtype not in self._plain_dtypes:
             operands, dtype = self._promote(operands)
         result_dtype = _BOOL if self._compares else dtype
         parents = None
-        if self._gradients and dtype in FLOATS:
-            parents = parents_of([x if isinstance(x, Tensor) else None for x in operands])
+        if tracked and self._gradients and dtype in FLOATS:
+            parents = parents_of(operands)
         if into is not None:
             return self._overwrite(into, operands, dtype, result_dtype, parents)
         result = _compute(self._formula, dtype, operands, result_dtype)
@@ -102,12 +107,24 @@ class Elementwise:
         return result
 
     def _promote(self, given: Sequence[Any]) -> tuple[tuple[Any, ...], Any]:
-        operands = tuple(self._operand(x) for x in given)
-        promoted = [x for x in operands[self._masks :] if type(x) not in (Bits, Position)]
-        dtype, tensors = common_dtype(promoted), [x for x in operands if isinstance(x, Tensor)]
-        if not tensors:
-            return self._promote((full((), operands[0], dtype=dtype), *operands[1:]))
-        common_device(*tensors)
+        """(operands that kernels take, the dtype to compute in)"""
+        operands = tuple([x if isinstance(x, Tensor) else self._operand(x) for x in given])
+        kinds = [
+            (x._array.dtype, not x._array.ndim, x._device.name) if isinstance(x, Tensor) else type(x) for x in operands
+        ]
+        key = dtypes.get_default_dtype(), *kinds
+        dtype = self._promotions.get(key) or self._promotions.setdefault(key, self._checked_dtype(operands))
+        if tuple not in map(type, kinds):
+            operands = (full((), operands[0], dtype=dtype), *operands[1:])
+        if self._compares and dtype.itemsize == 2 and dtype.is_floating_point:  # kernels would compare in float32
+            device = next(x._device for x in operands if isinstance(x, Tensor))
+            operands = tuple(as_tensor(x, dtype, device) for x in operands)
+        return operands, dtype.numpy
+
+    def _checked_dtype(self, operands: Sequence[Any]) -> dtypes.dtype:
+        dtype = common_dtype(x for x in operands[self._masks :] if type(x) not in (Bits, Position))
+        if tensors := [x for x in operands if isinstance(x, Tensor)]:
+            common_device(*tensors)
         if dtype.is_floating_point:
             refused = self._domain == NOT_FLOAT
         else:
@@ -115,12 +132,10 @@ class Elementwise:
             dtype = dtypes.get_default_dtype() if self._domain == TO_FLOAT else dtype
         if refused:
             raise NotImplementedError(f"{self.name} is not implemented for {dtype}")
-        if self._compares and dtype.is_floating_point and dtype.itemsize == 2:  # kernels would compare in float32
-            operands = tuple(as_tensor(x, dtype, tensors[0]._device) for x in operands)
-        return operands, dtype.numpy
+        return dtype
 
     def _operand(self, x: Any) -> Any:
-        if isinstance(x, Tensor) or type(x) in _NUMBERS:
+        if type(x) in _NUMBERS:
             return x
         if isinstance(x, np.ndarray):
             return as_tensor(x)
@@ -131,6 +146,8 @@ class Elementwise:
         raise TypeError(f"{self.name}() takes tensors and numbers, not {type(x).__name__}")
 
     def _to_save(self, result: Tensor, operands: Sequence[Any], parents: Sequence[Any]) -> list[Any]:
+        if not self._saves:
+            return []
         values = (None, result, *operands)
         saved: list[Any] = [None] * len(values)
         for parent, uses in zip(parents, self._uses):
@@ -226,13 +243,13 @@ def elementwise_op(
     def declare(choose: Callable[..., Any]) -> Callable[..., Tensor]:
         @functools.wraps(choose)
         def apply(*args: Any, **kwargs: Any) -> Tensor:
-            chosen, *operands = choose(*args, **kwargs)
-            return chosen(*operands)
+            chosen = choose(*args, **kwargs)
+            return chosen[0].apply(chosen[1:])
 
         @functools.wraps(choose)
         def apply_in_place(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            chosen, *operands = choose(self, *args, **kwargs)
-            return chosen(*operands, into=self)
+            chosen = choose(self, *args, **kwargs)
+            return chosen[0].apply(chosen[1:], self)
 
         op(*names)(apply)
         for name in (names or (choose.__name__,)) if in_place else ():
@@ -252,18 +269,18 @@ def _bind_operator(name: str, choose: Callable[..., Any]) -> None:
     def forward(self: Tensor, other: Any) -> Tensor:
         if not isinstance(other, _OPERAND_TYPES):
             return NotImplemented
-        chosen, *operands = choose(self, other)
-        return chosen(*operands)
+        chosen = choose(self, other)
+        return chosen[0].apply(chosen[1:])
 
     def reflected(self: Tensor, other: Any) -> Tensor:
         if not isinstance(other, _OPERAND_TYPES):
             return NotImplemented
-        chosen, *operands = choose(other, self)
-        return chosen(*operands)
+        chosen = choose(other, self)
+        return chosen[0].apply(chosen[1:])
 
     def augmented(self: Tensor, other: Any) -> Tensor:
-        chosen, *operands = choose(self, other)
-        return chosen(*operands, into=self)
+        chosen = choose(self, other)
+        return chosen[0].apply(chosen[1:], self)
 
     bind(f"__{name}__", forward)
     if name not in _COMPARISONS:

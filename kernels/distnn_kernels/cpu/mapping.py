@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distnn_kernels.cpu.formula_loop import block_loop
+from distnn_kernels.cpu.jit.values import FLOAT64, INT64
+from distnn_kernels.cpu.layout_key import layouts
 from distnn_kernels.cpu.memory import empty
 from distnn_kernels.cpu.transpose import transposing_loop
 from distnn_kernels.cpu.walk import Axis, merge_axes, plan_walk, walker
@@ -33,7 +35,7 @@ class _Plan(NamedTuple):
     prepare: Callable[[Sequence[Any]], Sequence[Any]] | None
 
 
-_plans: dict[tuple[Any, ...], _Plan] = {}
+_plans: dict[tuple[Any, ...], tuple[Any, ...]] = {}  # plain tuples unpack faster than named ones
 
 
 def elementwise(formula: Formula, dtype: np.dtype, inputs: Sequence[Any], result_dtype: np.dtype) -> np.ndarray:
@@ -41,9 +43,7 @@ def elementwise(formula: Formula, dtype: np.dtype, inputs: Sequence[Any], result
 
     Inputs are arrays of any dtype, Python numbers, `Bits` or a `Position`. Raises ValueError if they do not broadcast.
     """
-    key: tuple[Any, ...] = (formula, dtype, result_dtype)
-    for x in inputs:
-        key += (x.dtype, x.shape, x.strides) if type(x) is ndarray else (x if type(x) is Position else type(x),)
+    key = formula, dtype, result_dtype, layouts.key(tuple(inputs))
     run, blocks, cycles, table, shape, strides, prepare = _plans.get(key) or _remember(
         key, _plan_new(formula, dtype, inputs, result_dtype)
     )
@@ -54,18 +54,17 @@ def elementwise(formula: Formula, dtype: np.dtype, inputs: Sequence[Any], result
 
 def elementwise_into(formula: Formula, dtype: np.dtype, inputs: Sequence[Any], results: Sequence[np.ndarray]) -> None:
     """Write a formula's results. A result may be one of the inputs, but must not partly overlap any."""
-    key: tuple[Any, ...] = (formula, dtype, len(results))
-    for x in (*results, *inputs):
-        key += (x.dtype, x.shape, x.strides) if type(x) is ndarray else (x if type(x) is Position else type(x),)
+    operands = (*results, *inputs)
+    key = formula, dtype, len(results), layouts.key(operands)
     run, blocks, cycles, table, _, _, prepare = _plans.get(key) or _remember(
         key, _plan_into(formula, dtype, inputs, results)
     )
-    run(blocks, cycles, table, (*results, *(prepare(inputs) if prepare else inputs)))
+    run(blocks, cycles, table, (*results, *prepare(inputs)) if prepare else operands)
 
 
 def copy_into(target: np.ndarray, source: Any) -> None:
     """Assign an array or a number, broadcasting and converting it."""
-    dtype = source.dtype if type(source) is ndarray else np.dtype("float64" if type(source) is float else "int64")
+    dtype = source.dtype if type(source) is ndarray else FLOAT64 if type(source) is float else INT64
     elementwise_into(identity, dtype, (source,), (target,))
 
 
@@ -80,10 +79,10 @@ def contiguous(array: np.ndarray) -> np.ndarray:
     return array if array.flags.c_contiguous else copy(array)
 
 
-def _remember(key: tuple[Any, ...], plan: _Plan) -> _Plan:
+def _remember(key: tuple[Any, ...], plan: _Plan) -> tuple[Any, ...]:
     if len(_plans) >= _MAX_PLANS:
         _plans.clear()
-    _plans[key] = plan
+    _plans[key] = tuple(plan)
     return plan
 
 

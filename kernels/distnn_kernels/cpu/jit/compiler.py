@@ -68,7 +68,8 @@ def _compile(function: Any, kinds: Sequence[Any], name: str, from_python: bool) 
     renamed = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
     renamed.__qualname__ = f"{function.__name__}_{name}"
     dispatcher = numba.njit(renamed, nogil=True, no_cpython_wrapper=not from_python, **_OPTIONS)
-    result = _loaded[name] = dispatcher.get_compile_result(types.none(*kinds))
+    dispatcher.compile(tuple(kinds))
+    result = _loaded[name] = dispatcher.overloads[tuple(kinds)]
     routines = sorted(set(_ROUTINE_SYMBOL.findall(result.library.get_llvm_str())))
     return serialize.dumps((routines, result._reduce()))
 
