@@ -163,6 +163,8 @@ def _integer_operation(name: str, values: list[Value]) -> Value:
     builder, signed, bits = x.builder, x.dtype.kind == "i", 8 * x.dtype.itemsize
     if name in ("add", "sub", "mul"):
         return x.like(getattr(builder, name)(x.code, y.code))
+    if name == "multiply_add":
+        return x * values[1] + y
     if name in ("floor", "ceil", "round", "trunc"):
         return x
     if name == "neg":
