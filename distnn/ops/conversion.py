@@ -13,6 +13,7 @@ from distnn.core.size import broadcast
 from distnn.core.tensor import Tensor, wrap
 from distnn.ops.creation import number_for
 from distnn.ops.declaration import check_fits, export, op
+from distnn.ops.formats import contiguous_format, preserve_format, strides_for
 from distnn_kernels.formula import identity
 
 
@@ -32,16 +33,26 @@ def to_copy_backward(grad: Tensor, needs: Any, device: devices.device | None = N
     return (grad if device is None else grad.to(device),)
 
 
+def _formatted(input: Tensor, dtype: Any, memory_format: Any, backward: Callable[..., Any]) -> Tensor:
+    if memory_format is None or memory_format is preserve_format:
+        return _converted(input, dtype, backward)
+    array = input._array
+    array = input._device.kernels.copy(array, dtype, strides_for(memory_format, array.shape, dtype.itemsize))
+    return record(wrap(array, input._device), backward, (input,))
+
+
 @op()
-def clone(input: Tensor) -> Tensor:
-    return _converted(input, input._array.dtype, clone_backward)
+def clone(input: Tensor, *, memory_format: Any = None) -> Tensor:
+    return _formatted(input, input._array.dtype, memory_format, clone_backward)
 
 
 @method()
-def contiguous(self: Tensor) -> Tensor:
-    if self.is_contiguous():
+def contiguous(self: Tensor, memory_format: Any = contiguous_format) -> Tensor:
+    if self.is_contiguous(memory_format):
         return self
-    return record(wrap(self._device.kernels.copy(self._array), self._device), clone_backward, (self,))
+    if memory_format is preserve_format:
+        raise RuntimeError("preserve memory format is unsupported by the contiguous operator")
+    return _formatted(self, self._array.dtype, memory_format, clone_backward)
 
 
 def destination(args: tuple[Any, ...], device: Any, dtype: Any) -> tuple[Any, Any]:
@@ -58,7 +69,13 @@ def destination(args: tuple[Any, ...], device: Any, dtype: Any) -> tuple[Any, An
 
 @method()
 def to(
-    self: Tensor, *args: Any, device: Any = None, dtype: Any = None, non_blocking: bool = False, copy: bool = False
+    self: Tensor,
+    *args: Any,
+    device: Any = None,
+    dtype: Any = None,
+    non_blocking: bool = False,
+    copy: bool = False,
+    memory_format: Any = None,
 ) -> Tensor:
     """`to(device)`, `to(dtype)`, `to(device, dtype)` or `to(other)`. Returns `self` if nothing has to change."""
     device, dtype = destination(args, device, dtype)
@@ -66,12 +83,18 @@ def to(
     copy = copy or [argument for argument in args if isinstance(argument, bool)][1:] == [True]
     if device is not self._device:
         host = self._device.kernels.to_host(self._device.kernels.copy(self._array, dtype.numpy))
-        return record(wrap(device.kernels.from_host(host), device), to_copy_backward, (self,), self._device)
-    return _converted(self, dtype.numpy, to_copy_backward) if copy or dtype is not self.dtype else self
+        moved = record(wrap(device.kernels.from_host(host), device), to_copy_backward, (self,), self._device)
+        return to(moved, memory_format=memory_format)
+    is_formatted = memory_format is None or memory_format is preserve_format or self.is_contiguous(memory_format)
+    if is_formatted and not copy and dtype is self.dtype:
+        return self
+    return _formatted(self, dtype.numpy, memory_format, to_copy_backward)
 
 
-def _caster(dtype: dtypes.dtype) -> Callable[[Tensor], Tensor]:
-    def cast(self: Tensor) -> Tensor:
+def _caster(dtype: dtypes.dtype) -> Callable[..., Tensor]:
+    def cast(self: Tensor, memory_format: Any = None) -> Tensor:
+        if memory_format is not None:
+            return to(self, dtype, memory_format=memory_format)
         return self if self._array.dtype == dtype.numpy else _converted(self, dtype.numpy, to_copy_backward)
 
     return cast
@@ -92,8 +115,24 @@ def type_as(self: Tensor, other: Tensor) -> Tensor:
 
 
 @method()
-def cpu(self: Tensor) -> Tensor:
-    return to(self, devices.CPU)
+def cpu(self: Tensor, memory_format: Any = None) -> Tensor:
+    return to(self, devices.CPU, memory_format=memory_format)
+
+
+@method()
+def cuda(self: Tensor, device: Any = None, non_blocking: bool = False, memory_format: Any = None) -> Tensor:
+    return to(self, "cuda" if device is None else device, memory_format=memory_format)
+
+
+@method()
+def pin_memory(self: Tensor) -> Tensor:
+    """The tensor itself: pinning only speeds up copies to a GPU."""
+    return self
+
+
+@method()
+def is_pinned(self: Tensor) -> bool:
+    return False
 
 
 def copy_backward(grad: Tensor, needs: Any) -> tuple[Tensor | None, Tensor]:

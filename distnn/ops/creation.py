@@ -10,9 +10,9 @@ import numpy as np
 from distnn.core import devices, dtypes
 from distnn.core.binding import bind, method
 from distnn.core.size import Size, new_shape
-from distnn.core.tensor import Tensor, wrap
+from distnn.core.tensor import Tensor, common_device, wrap
 from distnn.ops.declaration import op
-from distnn_kernels.layout import is_dense
+from distnn.ops.formats import check_layout, strides_for, strides_like
 
 
 def finished(result: Tensor, requires_grad: bool) -> Tensor:
@@ -48,7 +48,8 @@ def from_numpy(array: np.ndarray) -> Tensor:
         raise ValueError(
             f"the array's strides {array.strides} must be non-negative multiples of its item size; use array.copy()"
         )
-    return wrap(array.view(dtype.numpy, np.ndarray))  # a view, since the owner may assign to the array's `shape`
+    shared = devices.CPU.kernels.standalone(array.view(dtype.numpy, np.ndarray) if array.base is not None else array)
+    return wrap(shared.view(dtype.numpy, np.ndarray))  # a view, since the owner may assign to the array's `shape`
 
 
 def _is_shareable(array: np.ndarray) -> bool:
@@ -84,9 +85,16 @@ def _without_tensors(data: Any) -> Any:
 
 @op(method=False)
 def tensor(
-    data: Any, *, dtype: Any = None, device: Any = None, requires_grad: bool = False, pin_memory: bool = False
+    data: Any,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+    layout: Any = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
 ) -> Tensor:
     """A copy of nested sequences, a number, an array or a tensor."""
+    check_layout(layout)
     natural = _natural_dtype(data)
     dtype = dtypes.checked(dtype, natural)
     if isinstance(data, Tensor):
@@ -129,24 +137,34 @@ def empty(
     size: Any = None,
     dtype: Any = None,
     device: Any = None,
+    layout: Any = None,
     requires_grad: bool = False,
     pin_memory: bool = False,
+    memory_format: Any = None,
 ) -> Tensor:
+    check_layout(layout)
     shape, device = new_shape(sizes if size is None else (size,)), devices.resolve(device)
-    array = device.kernels.empty(shape, dtypes.checked(dtype, dtypes.get_default_dtype()).numpy)
+    numpy_type = dtypes.checked(dtype, dtypes.get_default_dtype()).numpy
+    array = device.kernels.empty(shape, numpy_type, strides_for(memory_format, shape, numpy_type.itemsize))
     return finished(wrap(array, device), requires_grad)
 
 
 @op(method=False)
 def empty_like(
-    input: Tensor, *, dtype: Any = None, device: Any = None, requires_grad: bool = False, pin_memory: bool = False
+    input: Tensor,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+    layout: Any = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
+    memory_format: Any = None,
 ) -> Tensor:
-    """Keeps the order of the input's strides."""
-    array, device = input._array, devices.resolve(device, input._device)
-    numpy_type, strides = dtypes.checked(dtype, input.dtype).numpy, None
-    if not input.is_contiguous() and is_dense(array.shape, array.strides, array.itemsize):
-        strides = tuple(stride // array.itemsize * numpy_type.itemsize for stride in array.strides)
-    return finished(wrap(device.kernels.empty(array.shape, numpy_type, strides), device), requires_grad)
+    """Keeps the order of the input's strides, unless `memory_format` names another."""
+    check_layout(layout)
+    device, numpy_type = devices.resolve(device, common_device(input)), dtypes.checked(dtype, input.dtype).numpy
+    strides = strides_like(input, memory_format, numpy_type.itemsize)
+    return finished(wrap(device.kernels.empty(input._array.shape, numpy_type, strides), device), requires_grad)
 
 
 @method()
@@ -202,6 +220,8 @@ def new_full(self: Tensor, size: Any, fill_value: Any, **options: Any) -> Tensor
 def arange(start: Any = 0, end: Any = None, step: Any = 1, *, dtype: Any = None, **options: Any) -> Tensor:
     bounds: tuple[Any, ...] = (0, start, step) if end is None else (start, end, step)
     start, end, step = bounds = tuple(x.item() if isinstance(x, np.generic | Tensor) else x for x in bounds)
+    if dtype is dtypes.int64 and all(map(math.isfinite, bounds)):
+        start, end, step = bounds = tuple(map(int, bounds))
     whole = not any(isinstance(x, float) for x in bounds)
     if step == 0 or not (math.isfinite(start) and math.isfinite(end)) or (end - start) * step < 0:
         raise RuntimeError(f"arange cannot go from {start} to {end} in steps of {step}")

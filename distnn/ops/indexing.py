@@ -6,28 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from distnn.autograd.aliasing import check_writable, rebase
-from distnn.autograd.graph import attach, parents_of, record
+from distnn.autograd.graph import record
 from distnn.core import dtypes
 from distnn.core.binding import method
 from distnn.core.size import axis_of, broadcast
-from distnn.core.tensor import Tensor, wrap, wrap_result
+from distnn.core.tensor import Tensor, common_device, same_dtype, wrap
 from distnn.ops.creation import arange, as_tensor
 from distnn.ops.declaration import op
+from distnn.ops.scattering import gather, gathered, with_copying_form, write_indexed
 from distnn.ops.views import sliced
 
 _ALL = slice(None)
-
-
-def _arrangement(ndim: int, axes: Sequence[int], index_ndim: int) -> tuple[list[int], list[int]]:
-    """(the order that puts the indexed axes first, the order that takes a kernel's result to the user's)
-
-    The indices' dimensions stand where the indexed axes stood if those were neighbours, and otherwise first.
-    """
-    others = [axis for axis in range(ndim) if axis not in axes]
-    before = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
-    rest = list(range(index_ndim, index_ndim + len(others)))
-    return [*axes, *others], [*rest[:before], *range(index_ndim), *rest[before:]]
+_PLAIN_BOUNDS = frozenset([int, type(None)])
 
 
 def _index_shape(indices: Sequence[Tensor]) -> tuple[int, ...]:
@@ -40,12 +30,21 @@ def _index_shape(indices: Sequence[Tensor]) -> tuple[int, ...]:
         ) from None
 
 
+def _selected_shape(shape: tuple[int, ...], axes: Sequence[int], indices: Sequence[Tensor]) -> tuple[int, ...]:
+    """The indices' dimensions stand where the indexed axes stood if those were neighbours, and otherwise first."""
+    others = tuple(size for axis, size in enumerate(shape) if axis not in axes)
+    before = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
+    return others[:before] + _index_shape(indices) + others[before:]
+
+
 def take_at(input: Tensor, axes: Sequence[int], indices: Sequence[Tensor]) -> Tensor:
     """The elements at int64 `indices`, one for each of the rising `axes`."""
-    front, back = _arrangement(input._array.ndim, axes, len(_index_shape(indices)))
-    array = input._device.kernels.take(input._array.transpose(front), [index._array for index in indices], axes)
-    result = wrap_result(array.transpose(back), input._device)
-    return record(result, index_backward, (input,), input._array.shape, axes, *indices)
+    try:
+        array = input._device.kernels.take(input._array, [index._array for index in indices], axes)
+    except ValueError:
+        _index_shape(indices)  # raises the error that users know
+        raise
+    return record(wrap(array, input._device), index_backward, (input,), input._array.shape, axes, *indices)
 
 
 def index_backward(
@@ -56,21 +55,12 @@ def index_backward(
 
 def put_at(target: Tensor, axes: Sequence[int], indices: Sequence[Tensor], values: Tensor, accumulate: bool) -> Tensor:
     """Write, or add, `values` in place where `take_at` would read. They have the target's dtype and device."""
-    index_shape, kernels = _index_shape(indices), target._device.kernels
-    front, back = _arrangement(target._array.ndim, axes, len(index_shape))
-    array = target._array.transpose(front)
-    in_kernel_order = index_shape + array.shape[len(axes) :]
-    values = _fitted(values, tuple(in_kernel_order[axis] for axis in back))
-    parents = parents_of((target, values))
-    check_writable(target, parents is not None)
-    source, *places = (x._array for x in (values, *indices))
-    source, *places = (kernels.copy(x) if kernels.xp.may_share_memory(x, array) else x for x in (source, *places))
-    kernels.put(array, places, source.transpose(sorted(range(len(back)), key=back.__getitem__)), accumulate, axes)
-    target._storage.version += 1
-    if parents is not None:
-        old_node = target._node
-        rebase(attach(target, index_put_backward, parents, axes, accumulate, *indices), old_node)
-    return target
+    values = _fitted(values, _selected_shape(target._array.shape, axes, indices))
+
+    def write(source: Any, *places: Any) -> None:
+        target._device.kernels.put(target._array, places, source, accumulate, axes)
+
+    return write_indexed(target, values, indices, write, index_put_backward, axes, accumulate)
 
 
 def index_put_backward(
@@ -162,14 +152,21 @@ def _parse(input: Tensor, key: Any) -> tuple[tuple[Any, ...], list[int], list[Te
     return (*basic, ...), axes, indices
 
 
-def _without_masks(view: Tensor, axes: list[int], indices: list[Tensor]) -> tuple[list[int], list[Tensor]]:
+def _without_masks(view: Tensor, axes: list[int], indices: list[Tensor]) -> tuple[Tensor, list[int], list[Tensor]]:
+    """The arguments for `take_at` and `put_at`."""
+    if len(indices) == 1:
+        axis, index = axes[0], indices[0]
+        if index.dtype is not dtypes.bool_:
+            return view, axes, indices
+        if index.ndim > 1 and view._array.flags.c_contiguous:  # one index is cheaper than one for each dimension
+            view, indices = view.flatten(axis, axis + index.ndim - 1), [_checked_mask(view, axis, index).flatten()]
     all_axes: list[int] = []
     all_indices: list[Tensor] = []
     for axis, index in zip(axes, indices):
         parts = nonzero(_checked_mask(view, axis, index), as_tuple=True) if index.dtype is dtypes.bool_ else (index,)
         all_axes += range(axis, axis + len(parts))
         all_indices += parts
-    return all_axes, all_indices
+    return view, all_axes, all_indices
 
 
 def _checked_mask(view: Tensor, axis: int, mask: Tensor) -> Tensor:
@@ -185,38 +182,157 @@ def _basic_view(input: Tensor, basic: tuple[Any, ...]) -> Tensor:
     return input if all(part is ... or part == _ALL for part in basic) else sliced(input, basic)
 
 
+def _plain_view(input: Tensor, key: Any) -> Tensor | None:
+    """The short way for the common keys that NumPy reads as PyTorch does; None for any other."""
+    parts, ending = key if type(key) is tuple else (key,), (...,)
+    for part in parts:
+        kind = type(part)
+        if kind is slice:
+            if part.step is not None or type(part.start) not in _PLAIN_BOUNDS or type(part.stop) not in _PLAIN_BOUNDS:
+                return None
+        elif part is ...:
+            ending = ()  # type: ignore[assignment]
+        elif kind not in _PLAIN_BOUNDS:
+            return None
+    try:
+        return sliced(input, parts + ending)
+    except IndexError:
+        return None
+
+
 @method()
 def __getitem__(self: Tensor, key: Any) -> Tensor:
     if type(key) is int:
         return sliced(self, (key, ...))
+    if type(key) is Tensor and key.dtype is dtypes.int64 and key._device is self._device and key.ndim and self.ndim:
+        return take_at(self, (0,), (key,))
+    if (view := _plain_view(self, key)) is not None:
+        return view
     basic, axes, indices = _parse(self, key)
     if not indices:
         return sliced(self, basic)
-    view = _basic_view(self, basic)
-    return take_at(view, *_without_masks(view, axes, indices))
+    return take_at(*_without_masks(_basic_view(self, basic), axes, indices))
+
+
+def _assign(view: Tensor, value: Any) -> None:
+    is_number = isinstance(value, int | float | np.generic)
+    view.copy_(value if is_number else _fitted(as_tensor(value, None, view._device), view._array.shape))
 
 
 @method()
 def __setitem__(self: Tensor, key: Any, value: Any) -> None:
+    if not self._private and (view := _plain_view(self, key)) is not None:
+        return _assign(view, value)
     basic, axes, indices = _parse(self, key)
     view = _basic_view(self, basic)
     is_number = isinstance(value, int | float | np.generic)
     if not indices:
-        view.copy_(value if is_number else _fitted(as_tensor(value, None, self._device), view._array.shape))
+        _assign(view, value)
     elif is_number and len(indices) == 1 and indices[0].dtype is dtypes.bool_:
         mask = _checked_mask(view, axes[0], indices[0])
         view.masked_fill_(mask.reshape(mask.shape + (1,) * (view.ndim - axes[0] - mask.ndim)), value)
     else:
         values = self.new_full((), value) if is_number else as_tensor(value, self.dtype, self._device)
-        put_at(view, *_without_masks(view, axes, indices), values, accumulate=False)
+        put_at(*_without_masks(view, axes, indices), values, accumulate=False)
+
+
+@with_copying_form
+def index_put_(self: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:
+    """`self[*indices] = values`; with `accumulate`, `+=`, where repeated indices add up."""
+    same_dtype("index_put", self, values)
+    basic, axes, parts = _parse(self, tuple(indices))
+    view, values = _basic_view(self, basic), values.to(self._device)
+    if parts:
+        put_at(*_without_masks(view, axes, parts), values, accumulate)
+    else:
+        _assign(view, view + values if accumulate else values)
+    return self
+
+
+def _flat_index(name: str, input: Tensor, index: Tensor) -> Tensor:
+    common_device(input, index)
+    if index.dtype is not dtypes.int64:
+        raise RuntimeError(f"{name}(): Expected a long tensor for index, but got {index.dtype}")
+    return index
+
+
+@op()
+def take(input: Tensor, index: Tensor) -> Tensor:
+    """Index the flattened input."""
+    return take_at(input.flatten(), (0,), (_flat_index("take", input, index),))
+
+
+@with_copying_form
+def put_(self: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    """Write, or add, where `take` would read."""
+    if index.numel() != source.numel():
+        raise IndexError(f"put_(): got {index.numel()} indices for {source.numel()} elements")
+    flat = self.flatten()
+    index_put_(flat, (_flat_index("put_", self, index).flatten(),), source.flatten(), accumulate)
+    return self if flat._storage is self._storage else self.copy_(flat.view(self.shape))
+
+
+@op()
+def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    """`gather`, with the other dimensions broadcast."""
+    _flat_index("take_along_dim", input, indices)
+    if dim is None:
+        return take(input, indices.flatten())
+    if input.ndim != indices.ndim:
+        raise RuntimeError(f"take_along_dim(): input has {input.ndim} dimensions, but indices have {indices.ndim}")
+    if not input.ndim:
+        return gather(input, dim, indices)
+    axis = axis_of(dim, input.ndim)
+    shape = list(broadcast((*x.shape[:axis], 1, *x.shape[axis + 1 :]) for x in (input, indices)))
+    shape[axis] = -1
+    return gathered(input.expand(shape), axis, indices.expand(shape), wraps=True)
+
+
+def _boolean(name: str, input: Tensor, mask: Tensor) -> Tensor:
+    common_device(input, mask)
+    if mask.dtype is not dtypes.bool_:
+        raise RuntimeError(f"{name}: expected BoolTensor for mask, but got {mask.dtype}")
+    return mask
+
+
+@op()
+def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    shape = broadcast((input.shape, _boolean("masked_select", input, mask).shape))
+    return input.expand(shape).flatten()[mask.expand(shape).flatten()]
+
+
+@method()
+def masked_scatter_(self: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """Write the source's first elements, in order, where the mask is true."""
+    mask = _boolean("masked_scatter", self, mask).expand(self.shape)
+    count = int(self._device.kernels.xp.count_nonzero(mask._array))
+    if source.numel() < count:
+        raise RuntimeError(f"masked_scatter: the mask selects {count} elements, but the source has {source.numel()}")
+    return index_put_(self, (mask,), source.flatten()[:count])
+
+
+@op()
+def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    return masked_scatter_(input.expand(broadcast((input.shape, mask.shape))).clone(), mask, source)
 
 
 @op()
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
-    xp, array = input._device.kernels.xp, input._array
+    xp, mask = input._device.kernels.xp, input.bool()._array
+    places = xp.flatnonzero(mask)
+    found = xp.empty((max(mask.ndim, 1), len(places)), places.dtype)
+    for axis in range(mask.ndim - 1, 0, -1):
+        outer = places // mask.shape[axis]
+        found[axis], places = places - outer * mask.shape[axis], outer
+    found[0] = places
     if as_tuple:
-        return tuple(wrap(found, input._device) for found in xp.nonzero(xp.atleast_1d(array)))
-    return wrap(xp.ascontiguousarray(xp.argwhere(array)), input._device)
+        return tuple(wrap(row, input._device) for row in found)
+    return wrap(input._device.kernels.copy(found[: mask.ndim].T), input._device)
+
+
+@op()
+def argwhere(input: Tensor) -> Tensor:
+    return nonzero(input)
 
 
 def grid_indices(index: Tensor, axis: int) -> list[Tensor]:
@@ -226,23 +342,3 @@ def grid_indices(index: Tensor, axis: int) -> list[Tensor]:
         index if other == axis else arange(size, device=index._device).view(size, *[1] * (len(shape) - other - 1))
         for other, size in enumerate(shape)
     ]
-
-
-@op()
-def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
-    axis = axis_of(dim, input.ndim)
-    if index.dtype not in (dtypes.int32, dtypes.int64) and index.numel():
-        raise RuntimeError(f"gather(): Expected dtype int32/int64 for index, but got {index.dtype}")
-    if not index.numel():
-        return input.flatten()[:0].reshape(index.shape)
-    source, picks = (x if x.ndim else x.view(1) for x in (input, index.long()))
-    sizes = enumerate(zip(picks.shape, source.shape))
-    if source.ndim != picks.ndim or any(count > size for other, (count, size) in sizes if other != axis):
-        raise RuntimeError(
-            f"gather(): index {list(index.shape)} does not fit input {list(input.shape)} apart from dimension {axis}"
-        )
-    for extreme in (int(picks.min()), int(picks.max())):
-        if not 0 <= extreme < source.shape[axis]:
-            raise RuntimeError(f"index {extreme} is out of bounds for dimension {axis} with size {source.shape[axis]}")
-    picked = take_at(source, range(source.ndim), grid_indices(picks, axis))
-    return picked if index.ndim else picked.view(())

@@ -2,37 +2,52 @@
 
 import functools
 import itertools
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from distnn.autograd.aliasing import alias
-from distnn.autograd.graph import record, record_several
+from distnn.autograd.graph import attach, parents_of, record, record_several
 from distnn.core import dtypes
 from distnn.core.size import axis_of, integers
 from distnn.core.tensor import Tensor, common_device, wrap, wrap_result
 from distnn.ops.declaration import op
-from distnn.ops.views import along, indexed_axis, sliced
+from distnn.ops.formats import blank_result, strides_in_order
+from distnn.ops.views import along, atleast_1d, atleast_2d, atleast_3d, indexed_axis, sliced
 from distnn_kernels.formula import identity
-from distnn_kernels.layout import axis_order, dense_strides
 
 Keys = Sequence[tuple[Any, ...]]
 
+_SMALL_ELEMENTS = 4096  # below this, calling a kernel for a part costs more than copying it
 
-def _assemble(parts: Sequence[Tensor], keys: Keys, shape: tuple[int, ...], backward: Any, fill: bool = False) -> Tensor:
-    """A new tensor with each part at its key; with `fill`, zeros elsewhere."""
-    device = common_device(*parts)
-    dtype = functools.reduce(dtypes.promote_types, {part.dtype for part in parts}).numpy
-    # Images stay channels-last between convolutions.
-    model = next((part._array for part in parts if part._private and part._array.ndim == len(shape)), None)
-    strides = None if model is None else dense_strides(shape, axis_order(model.shape, [model.strides]), dtype.itemsize)
-    result = wrap(device.kernels.empty(shape, dtype, strides), device)
-    result._private = model is not None
-    if fill:
-        device.kernels.copy_into(result._array, 0)
+
+def _blank_for(parts: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:
+    dtype = functools.reduce(dtypes.promote_types, {part.dtype for part in parts})
+    common_device(*parts)
+    return blank_result(next((part for part in parts if part._private), parts[0]), shape, dtype.numpy)
+
+
+def _assemble(parts: Sequence[Tensor], keys: Keys, result: Tensor, backward: Any) -> Tensor:
+    """Write each part at its key of a new tensor."""
+    copy_into, array = result._device.kernels.copy_into, result._array
     for part, key in zip(parts, keys):
-        device.kernels.copy_into(result._array[key], part._array)
+        copy_into(array[key], part._array)
     return record(result, backward, parts, keys)
+
+
+def _join_small(parts: Sequence[Tensor], arrays: Sequence[Any], axis: int, shape: tuple[int, ...]) -> Any:
+    """The arrays concatenated in one call, if they are small and need no conversion; otherwise None."""
+    first = parts[0]
+    dtype, device = first._array.dtype, first._device
+    if math.prod(shape) > _SMALL_ELEMENTS * len(parts):
+        return None
+    for part in parts:
+        if part._private or part._device is not device or part._array.dtype is not dtype:
+            return None
+    joined = device.kernels.empty(shape, dtype)
+    device.kernels.join_into(joined, arrays, axis)
+    return joined
 
 
 def cat_backward(grad: Tensor, needs: Any, keys: Keys) -> list[Tensor | None]:
@@ -49,70 +64,121 @@ def stack_backward(grad: Tensor, needs: Any, keys: Keys) -> list[Tensor | None]:
     return cat_backward(grad, needs, keys)
 
 
-def _listed(tensors: Sequence[Tensor], name: str, error: type[Exception]) -> list[Tensor]:
+def _arrays(tensors: Sequence[Tensor], name: str, error: type[Exception]) -> list[Any]:
     if not isinstance(tensors, list | tuple):
         raise TypeError(f"{name}() takes a list or a tuple of tensors, not {type(tensors).__name__}")
     if not tensors:
         raise error(f"{name}() expected a non-empty list of Tensors")
-    if not all(isinstance(tensor, Tensor) for tensor in tensors):
-        raise TypeError(f"{name}() takes tensors, but got {[type(tensor).__name__ for tensor in tensors]}")
-    return list(tensors)
+    try:
+        return [tensor._array for tensor in tensors]
+    except AttributeError:
+        raise TypeError(f"{name}() takes tensors, but got {[type(tensor).__name__ for tensor in tensors]}") from None
 
 
 def _spans(axis: int, sizes: Sequence[int]) -> Keys:
-    return [along(axis, slice(end - size, end)) for size, end in zip(sizes, itertools.accumulate(sizes))]
+    before = (slice(None),) * axis
+    return [(*before, slice(end - size, end)) for size, end in zip(sizes, itertools.accumulate(sizes))]
 
 
 @op("cat", "concat", "concatenate", method=False)
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    tensors = _listed(tensors, "cat", ValueError)
+    arrays = _arrays(tensors, "cat", ValueError)
     # An empty vector joins anything, and only takes part in type promotion.
-    model = next((tensor for tensor in tensors if tensor._array.shape != (0,)), None)
-    if model is None:
-        model, dim = tensors[0], 0
-    axis, shape = axis_of(dim, model._array.ndim), model._array.shape
-    before, after = shape[:axis], shape[axis + 1 :]
-    for number, tensor in enumerate(tensors):
-        own = tensor._array.shape
+    shape = arrays[0].shape
+    if shape == (0,):
+        shape = next((array.shape for array in arrays if array.shape != shape), shape)
+    axis = 0 if shape == (0,) else axis_of(dim, len(shape))
+    before, after, sizes = shape[:axis], shape[axis + 1 :], []
+    for number, array in enumerate(arrays):
+        own = array.shape
         if not own:
             raise RuntimeError(f"zero-dimensional tensor (at position {number}) cannot be concatenated")
-        if own == (0,):
-            tensors[number] = tensor.reshape(*before, 0, *after)
-        elif len(own) != len(shape) or own[:axis] != before or own[axis + 1 :] != after:
+        if own != shape and (len(own) != len(shape) or own[:axis] != before or own[axis + 1 :] != after):
+            if own == (0,):
+                return cat([x.reshape(*before, 0, *after) if x.shape == own else x for x in tensors], axis)
             raise RuntimeError(
                 f"Sizes of tensors must match except in dimension {axis}. "
                 f"Expected shape {list(shape)} but got {list(own)} for tensor number {number} in the list."
             )
-    sizes = [tensor._array.shape[axis] for tensor in tensors]
-    return _assemble(tensors, _spans(axis, sizes), (*before, sum(sizes), *after), cat_backward)
+        sizes.append(own[axis])
+    shape = (*before, sum(sizes), *after)
+    if (joined := _join_small(tensors, arrays, axis, shape)) is None:
+        return _assemble(tensors, _spans(axis, sizes), _blank_for(tensors, shape), cat_backward)
+    result, parents = wrap(joined, tensors[0]._device), parents_of(tensors)
+    return result if parents is None else attach(result, cat_backward, parents, _spans(axis, sizes))
+
+
+def _places(axis: int, count: int) -> Keys:
+    before = (slice(None),) * axis
+    return [(*before, index, ...) for index in range(count)]
 
 
 @op(method=False)
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    tensors = _listed(tensors, "stack", RuntimeError)
-    shape = tensors[0]._array.shape
-    axis = axis_of(dim, len(shape) + 1)
-    for number, tensor in enumerate(tensors):
-        if tensor._array.shape != shape:
+    arrays = _arrays(tensors, "stack", RuntimeError)
+    own, count = arrays[0].shape, len(arrays)
+    axis = axis_of(dim, len(own) + 1)
+    for number, array in enumerate(arrays):
+        if array.shape != own:
             raise RuntimeError(
-                f"stack expects each tensor to be equal size, but got {list(shape)} at entry 0 "
-                f"and {list(tensor.shape)} at entry {number}"
+                f"stack expects each tensor to be equal size, but got {list(own)} at entry 0 "
+                f"and {list(array.shape)} at entry {number}"
             )
-    keys = [along(axis, index) for index in range(len(tensors))]
-    return _assemble(tensors, keys, (*shape[:axis], len(tensors), *shape[axis:]), stack_backward)
+    shape = (*own[:axis], count, *own[axis:])
+    if axis == len(own):
+        joined = _join_small(tensors, [array[..., None] for array in arrays], axis, shape)
+    else:  # the new dimension is the slower part of the next one
+        joined = _join_small(tensors, arrays, axis, (*own[:axis], count * own[axis], *own[axis + 1 :]))
+    if joined is None:
+        return _assemble(tensors, _places(axis, count), _blank_for(tensors, shape), stack_backward)
+    result, parents = wrap(joined.reshape(shape), tensors[0]._device), parents_of(tensors)
+    return result if parents is None else attach(result, stack_backward, parents, _places(axis, count))
+
+
+def _joined_as(name: str, tensors: Sequence[Tensor], widen: Callable[[Tensor], Tensor], dim: int) -> Tensor:
+    _arrays(tensors, name, RuntimeError)
+    parts = [widen(tensor) for tensor in tensors]
+    return cat(parts, min(dim, parts[0].ndim - 1))
+
+
+@op(method=False)
+def hstack(tensors: Sequence[Tensor]) -> Tensor:
+    return _joined_as("hstack", tensors, atleast_1d, 1)
+
+
+@op("vstack", "row_stack", method=False)
+def vstack(tensors: Sequence[Tensor]) -> Tensor:
+    return _joined_as("vstack", tensors, atleast_2d, 0)
+
+
+@op(method=False)
+def dstack(tensors: Sequence[Tensor]) -> Tensor:
+    return _joined_as("dstack", tensors, atleast_3d, 2)
+
+
+@op(method=False)
+def column_stack(tensors: Sequence[Tensor]) -> Tensor:
+    return _joined_as("column_stack", tensors, lambda x: x if x.ndim > 1 else x.reshape(x.numel(), 1), 1)
 
 
 def cut(input: Tensor, keys: Keys) -> tuple[Tensor, ...]:
     """Views at keys that cover the input without overlap. One node serves them all."""
     array = input._exposed()
-    pieces = tuple(alias(input, array[key]) for key in keys)
-    record_several(pieces, split_backward, (input,), keys, array.shape)
+    pieces = tuple([alias(input, array[key]) for key in keys])
+    record_several(pieces, split_backward, (input,), keys, array.shape, array.strides)
     return pieces
 
 
-def split_backward(grads: dict[int, Tensor], needs: Any, keys: Keys, shape: tuple[int, ...]) -> tuple[Tensor]:
-    used = [keys[number] for number in grads]
-    return (_assemble(list(grads.values()), used, shape, cat_backward, fill=len(used) < len(keys)),)
+def split_backward(
+    grads: dict[int, Tensor], needs: Any, keys: Keys, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> tuple[Tensor]:
+    """The gradient lies as the input did, so that undoing the views that made the input copies nothing."""
+    parts = list(grads.values())
+    device, dtype = parts[0]._device, parts[0]._array.dtype
+    array = device.kernels.empty(shape, dtype, strides_in_order(shape, dtype.itemsize, shape, strides))
+    if len(parts) < len(keys):
+        device.kernels.copy_into(array, 0)
+    return (_assemble(parts, [keys[number] for number in grads], wrap(array, device), cat_backward),)
 
 
 @op()
@@ -129,8 +195,51 @@ def split(
         step = operator.index(sections)
         if step < 0 or (step == 0 and total):
             raise RuntimeError(f"cannot split a dimension of size {total} into pieces of size {step}")
-        sizes = tuple(min(step, total - start) for start in range(0, total, step)) if total else (0,)
+        sizes = (step,) * ((total - 1) // step) + ((total - 1) % step + 1,) if total else (0,)
     return cut(tensor, _spans(axis, sizes))
+
+
+@op()
+def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+    return split(input, list(split_sizes), dim)
+
+
+@op()
+def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
+    """Into a number of nearly equal pieces, or at the given indices."""
+    (axis, total), where = indexed_axis(input, dim, "tensor_split"), indices_or_sections
+    if isinstance(where, Tensor):
+        if where.dtype is not dtypes.int64 or where.ndim > 1:
+            raise RuntimeError(f"tensor_split takes an int64 scalar or vector, not {where.dtype} {list(where.shape)}")
+        where = where.tolist()
+    if isinstance(where, Sequence):
+        bounds = (0, *map(operator.index, where), total)  # pieces overlap if these fall
+        return tuple(sliced(input, along(axis, slice(*pair))) for pair in itertools.pairwise(bounds))
+    if where <= 0:
+        raise RuntimeError(f"number of sections must be larger than 0, got {where}")
+    size, longer = divmod(total, operator.index(where))
+    return cut(input, _spans(axis, [size + (number < longer) for number in range(where)]))
+
+
+def _even_split(name: str, input: Tensor, where: Any, axis: int) -> tuple[Tensor, ...]:
+    if input.ndim <= axis or (isinstance(where, int) and (where <= 0 or input.shape[axis] % where)):
+        raise RuntimeError(f"{name} cannot split dimension {axis} of shape {list(input.shape)} by {where}")
+    return tensor_split(input, where, axis)
+
+
+@op()
+def hsplit(input: Tensor, indices_or_sections: Any) -> tuple[Tensor, ...]:
+    return _even_split("hsplit", input, indices_or_sections, int(input.ndim > 1))
+
+
+@op()
+def vsplit(input: Tensor, indices_or_sections: Any) -> tuple[Tensor, ...]:
+    return _even_split("vsplit", input, indices_or_sections, 0)
+
+
+@op()
+def dsplit(input: Tensor, indices_or_sections: Any) -> tuple[Tensor, ...]:
+    return _even_split("dsplit", input, indices_or_sections, 2)
 
 
 @op()
@@ -144,4 +253,4 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
 @op()
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     axis, total = indexed_axis(input, dim, "unbind", IndexError)
-    return cut(input, [along(axis, index) for index in range(total)])
+    return cut(input, _places(axis, total))

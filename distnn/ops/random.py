@@ -112,6 +112,12 @@ def random_(
     return fill_in_memory_order(self, (draws % np.uint64(to - low)).astype(np.int64) + low)
 
 
+@method()
+def bernoulli_(self: Tensor, p: Any = 0.5, *, generator: Generator | None = None) -> Tensor:
+    chances = tensor(p).expand(self.shape).numpy(force=True)
+    return self.copy_(wrap(unit_uniform(generator, self.numel(), dtypes.float32).reshape(self.shape) < chances))
+
+
 @op(method=False)
 def rand(*sizes: Any, generator: Generator | None = None, **options: Any) -> Tensor:
     return filling(empty, lambda blank: uniform_(blank, generator=generator))(*sizes, **options)

@@ -2,14 +2,16 @@
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from distnn.autograd.aliasing import record_view
 from distnn.autograd.graph import record
+from distnn.core import dtypes
 from distnn.core.binding import bind, method
-from distnn.core.size import axes_of, axis_of, integers
+from distnn.core.size import Size, axes_of, axis_of, broadcast, integers, new_shape
 from distnn.core.tensor import Tensor, wrap
+from distnn.ops.creation import arange
 from distnn.ops.declaration import op
 
 
@@ -77,6 +79,40 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     if first == last and shape:
         return input
     return reshaped(input, shape[:first] + (math.prod(shape[first : last + 1]),) + shape[last + 1 :])
+
+
+@op()
+def ravel(input: Tensor) -> Tensor:
+    return reshaped(input.contiguous(), (input._array.size,))
+
+
+@op()
+def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    (axis, size), shape = indexed_axis(input, dim, "unflatten", IndexError), input._array.shape
+    if not len(sizes):
+        raise RuntimeError("unflatten: sizes must be non-empty")
+    return reshaped(input, shape[:axis] + _resolved(integers((sizes,)), size) + shape[axis + 1 :])
+
+
+def _at_least(tensors: tuple[Any, ...], widen: Callable[[Tensor], Tensor]) -> Any:
+    if len(tensors) == 1 and isinstance(tensors[0], Tensor):
+        return widen(tensors[0])
+    return tuple(map(widen, tensors[0] if len(tensors) == 1 else tensors))
+
+
+@op(method=False)
+def atleast_1d(*tensors: Any) -> Any:
+    return _at_least(tensors, lambda x: x if x.ndim else unsqueeze(x, 0))
+
+
+@op(method=False)
+def atleast_2d(*tensors: Any) -> Any:
+    return _at_least(tensors, lambda x: x if x.ndim > 1 else unsqueeze(atleast_1d(x), 0))
+
+
+@op(method=False)
+def atleast_3d(*tensors: Any) -> Any:
+    return _at_least(tensors, lambda x: x if x.ndim > 2 else unsqueeze(atleast_2d(x), 2))
 
 
 @op()
@@ -179,6 +215,44 @@ def expand_as(self: Tensor, other: Tensor) -> Tensor:
     return expand(self, other._array.shape)
 
 
+@op()
+def broadcast_to(input: Tensor, size: Any) -> Tensor:
+    return expand(input, size)
+
+
+@op(method=False)
+def broadcast_shapes(*shapes: Any) -> Size:
+    return Size(broadcast(new_shape((shape,)) for shape in shapes))
+
+
+@op(method=False)
+def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
+    shape = broadcast(tensor._array.shape for tensor in tensors)
+    return tuple(tensor if tensor._array.shape == shape else expand(tensor, shape) for tensor in tensors)
+
+
+def unfold_backward(grad: Tensor, needs: Any, shape: tuple[int, ...], axis: int, step: int) -> tuple[Tensor]:
+    windows, size = grad.shape[axis], grad.shape[-1]
+    starts, within = (arange(count, device=grad._device) for count in (windows, size))
+    places = (unsqueeze(starts, 1) * step + within).flatten()
+    return (grad.new_zeros(shape).index_add_(axis, places, flatten(movedim(grad, -1, axis + 1), axis, axis + 1)),)
+
+
+@method()
+def unfold(self: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    """A view of the windows of `size` that start every `step` along a dimension. Their elements come last."""
+    array, (size, step) = self._exposed(), integers((size, step))
+    axis = axis_of(dimension, array.ndim)
+    if not array.ndim:
+        return select(unfold(unsqueeze(self, 0), 0, size, step), 0, 0)
+    if not 0 <= size <= array.shape[axis] or step <= 0:
+        raise RuntimeError(f"cannot unfold a dimension of size {array.shape[axis]} with size {size} and step {step}")
+    shape, strides = [*array.shape, size], [*array.strides, array.strides[axis]]
+    shape[axis], strides[axis] = (shape[axis] - size) // step + 1, strides[axis] * step
+    windows = self._device.kernels.restrided(array, shape, strides)
+    return record_view(self, windows, unfold_backward, array.shape, axis, step)
+
+
 def sliced(input: Tensor, key: tuple[Any, ...]) -> Tensor:
     """Index with integers, rising slices and None. `key` ends with `...` or holds one, so that NumPy gives a view."""
     return record_view(input, input._exposed()[key], slice_backward, input._array.shape, key)
@@ -221,6 +295,8 @@ def select(input: Tensor, dim: int, index: int) -> Tensor:
 
 @op()
 def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
+    if isinstance(start, Tensor) and (start.ndim or start.dtype.category != dtypes.INTEGRAL):
+        raise RuntimeError(f"start must be a 0-dim integral Tensor, not {start.dtype} {list(start.shape)}")
     (axis, size), (start, length) = indexed_axis(input, dim, "narrow"), integers((start, length))
     if not -size <= start <= size:
         raise IndexError(f"start out of range (expected to be in range of [{-size}, {size}], but got {start})")

@@ -4,7 +4,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-__all__ = ["address", "from_host", "is_writable", "overlaps_partly", "reshaped", "restrided", "to_host"]
+__all__ = [
+    "address",
+    "counterpart",
+    "from_host",
+    "is_writable",
+    "join_into",
+    "memory_of",
+    "overlaps_partly",
+    "reshaped",
+    "restrided",
+    "spanned",
+    "standalone",
+    "to_host",
+]
 
 
 def reshaped(array: np.ndarray, shape: Sequence[int]) -> np.ndarray | None:
@@ -25,6 +38,43 @@ def restrided(array: np.ndarray, shape: Sequence[int], strides: Sequence[int]) -
 
 def address(array: np.ndarray) -> int:
     return array.ctypes.data
+
+
+def spanned(array: np.ndarray) -> np.ndarray:
+    """A vector over all the memory from an array's first element to its last."""
+    reach = sum((size - 1) * stride for size, stride in zip(array.shape, array.strides))
+    return restrided(array, (reach // array.itemsize + 1 if array.size else 0,), (array.itemsize,))
+
+
+def counterpart(array: np.ndarray, original: np.ndarray, twin: np.ndarray) -> np.ndarray | None:
+    """The view that is to the vector `twin` what `array` is to `original`, or None if it lies outside."""
+    offset = address(array) - address(original)
+    if offset < 0 or offset + spanned(array).nbytes > original.nbytes:
+        return None
+    return np.ndarray(array.shape, array.dtype, twin, offset, array.strides)
+
+
+def standalone(array: np.ndarray) -> np.ndarray:
+    """A view for which `memory_of` finds no more memory than it spans itself."""
+    if not isinstance(array.base, np.ndarray):
+        return array
+    return np.from_dlpack(array.view(f"u{array.itemsize}")).view(array.dtype)
+
+
+def memory_of(array: np.ndarray) -> tuple[np.ndarray, int]:
+    """(a vector over the whole allocation that an array lies in, the array's offset there)"""
+    root = owner = array
+    while (owner := getattr(owner, "base", None)) is not None:  # type: ignore[assignment]
+        if isinstance(owner, np.ndarray):
+            root = owner
+    offset, misalignment = divmod(address(array) - address(root), array.itemsize)
+    memory = spanned(root).view(np.uint8)[misalignment:]
+    return memory[: memory.size - memory.size % array.itemsize].view(array.dtype), offset
+
+
+def join_into(target: np.ndarray, arrays: Sequence[np.ndarray], axis: int) -> None:
+    """Concatenate arrays of the target's dtype, at a low cost for each: for many small ones."""
+    np.concatenate(arrays, axis, target)
 
 
 def is_writable(array: np.ndarray) -> bool:

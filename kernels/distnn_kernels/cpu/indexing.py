@@ -1,71 +1,253 @@
-"""Reading and writing at integer indices.
+"""Reading and writing at int64 indices. They are checked: one that is out of range raises IndexError.
 
-Each function takes one int64 array for each of the leading axes of an array. They broadcast together, may count
-from the end, and are checked: an index out of range raises IndexError.
+One loop serves all. It walks a `plain` array and an `index` of the same shape, and pairs each element with the one in
+an `indexed` array that has the same place but for one axis, where the index decides.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from distnn_kernels.cpu.jit import LANES, Longs, Pointer, kernel
-from distnn_kernels.cpu.jit.simd import load, store
-from distnn_kernels.cpu.mapping import contiguous, copy_into
+from distnn_kernels.cpu.jit import LANES, Longs, Pointer, Value, emitted, kernel
+from distnn_kernels.cpu.jit.threads import get_num_threads
+from distnn_kernels.cpu.mapping import copy, copy_into
 from distnn_kernels.cpu.memory import empty
+from distnn_kernels.cpu.walk import Axis, merge_axes
+from distnn_kernels.formula import maximum, minimum
 from distnn_kernels.layout import ceil_div
 
-__all__ = ["put", "take"]
+__all__ = ["put", "read_along", "take", "write_along"]
 
-_BAND = 4 * LANES
+_BLOCK_ELEMENTS = 4096
+_NARROWEST_BAND = 4 * LANES
+_SHORT_LINE = 4
+_HEADER = 14
+_INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
+_BITS = {size: np.dtype(f"uint{8 * size}") for size in (1, 2, 4, 8)}
+_NO_LIMIT = 2**62
+
+_COMBINATIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "write": lambda old, new: new,
+    "sum": lambda old, new: old + new,
+    "prod": lambda old, new: old * new,
+    "amax": maximum,
+    "amin": minimum,
+}
+
+
+def _indexed_loop(action: str) -> kernel:
+    def move(plain: Pointer, indexed: Pointer, lanes: int, count: Value | None = None) -> None:
+        if action == "read":
+            plain.store(indexed.load(lanes, count), count)
+        else:
+            indexed.store(_COMBINATIONS[action](indexed.load(lanes, count), plain.load(lanes, count)), count)
+
+    @emitted
+    def move_one(plain: Pointer, indexed: Pointer) -> None:
+        move(plain, indexed, 0)
+
+    @emitted
+    def move_vector(plain: Pointer, indexed: Pointer) -> None:
+        move(plain, indexed, LANES)
+
+    @emitted
+    def move_some(plain: Pointer, indexed: Pointer, count: Value) -> None:
+        move(plain, indexed, LANES, count)
+
+    def blocks(
+        start: int, stop: int, table: Longs, plain: Pointer, indexed: Pointer, index: Longs, fault: Longs
+    ) -> None:
+        step, limit, wrap = table[5], table[6], table[7]
+        plain_column, indexed_column, index_column = table[8], table[9], table[10]
+        plain_row, indexed_row, index_row = table[11], table[12], table[13]
+        whole_rows = index_column == 0 and plain_column == 1 and indexed_column == 1
+        for block in range(start, stop):
+            here, there, places, rest, rows, columns = plain, indexed, index, block, 0, 0
+            for level in range(table[0]):
+                jump = table + (_HEADER + 4 * level)
+                rest, number = divmod(rest, jump[0])
+                here, there, places = here + number * jump[1], there + number * jump[2], places + number * jump[3]
+                if level == 0:
+                    columns = min(table[2], table[1] - number * table[2])
+                elif level == 1:
+                    rows = min(table[4], table[3] - number * table[4])
+            for _ in range(rows):
+                if whole_rows:
+                    place = places[0] + (wrap if places[0] < 0 else 0)
+                    if np.uint64(place) >= np.uint64(limit):
+                        fault[0], fault[1] = 1, places[0]
+                        return
+                    line, whole = there + place * step, columns - columns % LANES
+                    for column in range(0, whole, LANES):
+                        move_vector(here + column, line + column)
+                    if whole < columns:
+                        move_some(here + whole, line + whole, columns - whole)
+                else:
+                    for column in range(columns):
+                        place = places[column * index_column]
+                        if np.uint64(place) >= np.uint64(limit):
+                            if place >= 0 or place < -wrap:
+                                fault[0], fault[1] = 1, place
+                                return
+                            place += wrap
+                        move_one(here + column * plain_column, there + (column * indexed_column + place * step))
+                here, there, places = here + plain_row, there + indexed_row, places + index_row
+
+    return kernel(blocks, action)
+
+
+_LOOPS = {action: _indexed_loop(action) for action in ("read", *_COMBINATIONS)}
+
+Strides = tuple[int, ...]
+
+
+@functools.lru_cache(4096)
+def _plan(
+    shape: tuple[int, ...],
+    axis: int,
+    byte_strides: tuple[Strides, Strides, Strides],
+    itemsize: int,
+    limit: int,
+    wraps: bool,
+    writers: int,
+) -> tuple[int, int, np.ndarray]:
+    """(blocks, cycles, table). With `writers`, a block spans the axis: threads never meet, and repeats keep order."""
+    plain, indexed, index = (
+        [stride // size for stride in strides] for strides, size in zip(byte_strides, (itemsize, itemsize, 8))
+    )
+    step, indexed[axis] = indexed[axis], 0
+    line = Axis(shape[axis], (plain[axis], 0, index[axis]))
+    *outer, inner = merge_axes((*shape[:axis], 1, *shape[axis + 1 :]), [plain, indexed, index])
+    line_is_denser = step < inner.strides[1] if writers else line.strides[0] < inner.strides[0]
+    line_inside = inner.size < min(line.size, _SHORT_LINE) or (line_is_denser and line.size >= _SHORT_LINE)
+    rows, columns = (inner, line) if line_inside else (line, inner)
+    if not writers:
+        block_columns = min(columns.size, _BLOCK_ELEMENTS)
+        block_rows = _BLOCK_ELEMENTS // block_columns
+    elif line_inside:
+        block_rows, block_columns = ceil_div(_BLOCK_ELEMENTS, line.size), line.size
+    else:
+        bands = ceil_div(writers, prod(other.size for other in outer))
+        block_rows, block_columns = line.size, ceil_div(columns.size, bands * _NARROWEST_BAND) * _NARROWEST_BAND
+    levels = [
+        (ceil_div(cut.size, block), *[block * stride for stride in cut.strides])
+        for cut, block in ((columns, block_columns), (rows, block_rows))
+    ]
+    levels += [(other.size, *other.strides) for other in reversed(outer) if other.size > 1]
+    table = [len(levels), columns.size, block_columns, rows.size, block_rows, step, limit, limit * wraps]
+    table += [*columns.strides, *rows.strides, *[word for level in levels for word in level]]
+    cycles = prod(shape) // 4 if columns.strides == (1, 1, 0) else 2 * prod(shape)
+    return prod(level[0] for level in levels), cycles, np.array(table, np.int64)
+
+
+def _out_of_range(index: int, axis: int, size: int) -> IndexError:
+    return IndexError(f"index {index} is out of bounds for dimension {axis} with size {size}")
+
+
+def _run(
+    action: str,
+    plain: np.ndarray,
+    indexed: np.ndarray,
+    index: np.ndarray,
+    axis: int,
+    strides: tuple[Strides, Strides],
+    limit: int,
+    wraps: bool,
+) -> None:
+    """`strides` are those with which to walk `indexed` and `index`."""
+    if not plain.size:
+        return
+    itemsize, writers = plain.itemsize, 0 if action == "read" else get_num_threads()
+    blocks, cycles, table = _plan(plain.shape, axis, (plain.strides, *strides), itemsize, limit, wraps, writers)
+    dtype = _BITS[itemsize] if action in ("read", "write") else plain.dtype
+    fault = np.zeros(2, _INT64)
+    _LOOPS[action][dtype](blocks, cycles, table, plain, indexed, index, fault)
+    if fault[0]:
+        raise _out_of_range(fault[1], axis, limit)
+
+
+def _sums_in_half_precision(array: np.ndarray, action: str) -> bool:
+    return action in ("sum", "prod") and array.itemsize == 2 and array.dtype.kind != "i"
+
+
+def read_along(target: np.ndarray, source: np.ndarray, axis: int, index: np.ndarray, wraps: bool = False) -> None:
+    """`target[i, j, k] = source[i, index[i, j, k], k]`, for axis 1. With `wraps`, an index may count from the end."""
+    _run("read", target, source, index, axis, (source.strides, index.strides), source.shape[axis], wraps)
+
+
+def write_along(
+    target: np.ndarray, axis: int, index: np.ndarray, values: np.ndarray, action: str, wraps: bool = False
+) -> None:
+    """`target[i, index[i, j, k], k] = values[i, j, k]`, for axis 1, in the order of j.
+
+    `action` is "write", or combines with what is there: "sum", "prod", "amax" or "amin".
+    """
+    if _sums_in_half_precision(target, action):
+        wide = copy(target, _FLOAT32)
+        write_along(wide, axis, index, copy(values, _FLOAT32), action, wraps)
+        copy_into(target, wide)
+    else:
+        _run(action, values, target, index, axis, (target.strides, index.strides), target.shape[axis], wraps)
 
 
 @kernel
-def _take_rows(start: int, stop: int, target: Pointer, source: Pointer, rows: Longs, width: int) -> None:
+def _add_offsets(start: int, stop: int, offsets: Longs, index: Longs, size: int, stride: int, fault: Longs) -> None:
     for item in range(start, stop):
-        row, out = source + rows[item] * width, target + item * width
-        if width == 1:
-            out[0] = row[0]
+        place = index[item]
+        if place < -size or place >= size:
+            fault[0], fault[1] = 1, place
+            return
+        offsets[item] = offsets[item] + (place + size if place < 0 else place) * stride
+
+
+def _offsets(array: np.ndarray, indices: Sequence[np.ndarray], axes: Sequence[int]) -> np.ndarray:
+    """How many elements from the array's start each combination of indices lies."""
+    shape, fault = np.broadcast(*indices).shape, np.zeros(2, _INT64)
+    offsets = np.zeros(shape, _INT64)
+    for axis, index in zip(axes, indices):
+        if index.shape != shape or not index.flags.c_contiguous:
+            index, given = empty(shape, _INT64), index
+            copy_into(index, given)
+        size, stride = array.shape[axis], array.strides[axis] // array.itemsize
+        _add_offsets[_INT64](index.size, 2 * index.size, offsets, index, size, stride, fault)
+        if fault[0]:
+            raise _out_of_range(fault[1], axis, size)
+    return offsets
+
+
+class _Selection:
+    """What NumPy's `array[..., *indices]` selects, with the indices' dimensions seen as one axis."""
+
+    def __init__(self, array: np.ndarray, indices: Sequence[np.ndarray], axes: Sequence[int] | None) -> None:
+        axes = axes or range(len(indices))
+        shape, strides, first = array.shape, array.strides, axes[0]
+        if len(indices) == 1:
+            index, self.limit, self.axis = indices[0], shape[first], first
+            before, after = shape[:first], shape[first + 1 :]
         else:
-            for column in range(0, width, LANES):
-                store(out + column, load(row + column, width - column), width - column)
+            index, self.limit = _offsets(array, indices, axes), _NO_LIMIT
+            self.axis = first if axes[-1] - first == len(axes) - 1 else 0
+            others = [axis for axis in range(array.ndim) if axis not in axes]
+            sizes, steps = tuple(shape[axis] for axis in others), tuple(strides[axis] for axis in others)
+            before, after = sizes[: self.axis], sizes[self.axis :]
+            strides = (*steps[: self.axis], array.itemsize, *steps[self.axis :])
+        self.array, self.index = array, index.reshape(-1)
+        self.shape, self.flat_shape = before + index.shape + after, (*before, index.size, *after)
+        self.strides = strides, (0,) * len(before) + self.index.strides + (0,) * len(after)
 
-
-@kernel
-def _add_rows(start: int, stop: int, target: Pointer, values: Pointer, rows: Longs, count: int, width: int) -> None:
-    """An item is a band of columns, so that threads never meet and repeated rows add up in order."""
-    first, last = start * _BAND, min(stop * _BAND, width)
-    for item in range(count):
-        row, more = target + rows[item] * width, values + item * width
-        if width == 1:
-            row[0] = row[0] + more[0]
-        else:
-            for column in range(first, last, LANES):
-                left = last - column
-                store(row + column, load(row + column, left) + load(more + column, left), left)
-
-
-def _row_numbers(sizes: Sequence[int], indices: Sequence[np.ndarray], axes: Sequence[int] | None) -> np.ndarray:
-    rows = None
-    for axis, size, index in zip(axes or range(len(indices)), sizes, indices):
-        lowest, highest = (index.min(), index.max()) if index.size else (0, -1)
-        if lowest < -size or highest >= size:
-            wrong = lowest if lowest < -size else highest
-            raise IndexError(f"index {wrong} is out of bounds for dimension {axis} with size {size}")
-        index = np.where(index < 0, index + size, index) if lowest < 0 else index
-        rows = index if rows is None else rows * size + index
-    return np.asarray(rows, np.int64, order="C")
+    def run(self, action: str, plain: np.ndarray) -> None:
+        plain = plain.reshape(self.flat_shape)
+        _run(action, plain, self.array, self.index, self.axis, self.strides, self.limit, True)
 
 
 def take(source: np.ndarray, indices: Sequence[np.ndarray], axes: Sequence[int] | None = None) -> np.ndarray:
-    """`source[*indices]`. `axes` are the numbers that errors give the indexed axes."""
-    rows, tail = _row_numbers(source.shape, indices, axes), source.shape[len(indices) :]
-    key: Any = (*indices, ...)
-    if not source.flags.c_contiguous and 4 * rows.size * prod(tail) < source.size:
-        return np.asarray(source[key], order="C")  # not worth copying the whole source
-    target, bits = empty(rows.shape + tail, source.dtype), f"uint{8 * source.itemsize}"
-    _take_rows[bits](rows.size, target.size // 4 + 4 * rows.size, target, contiguous(source), rows, prod(tail))
+    """Index the rising `axes`, by default the leading ones, as NumPy does. Indices may count from the end."""
+    selection = _Selection(source, indices, axes)
+    target = empty(selection.shape, source.dtype)
+    selection.run("read", target)
     return target
 
 
@@ -76,13 +258,12 @@ def put(
     accumulate: bool,
     axes: Sequence[int] | None = None,
 ) -> None:
-    """`target[*indices] = values`, or `+=` with repeats adding up. `values` has the target's dtype, and broadcasts."""
-    rows, tail = _row_numbers(target.shape, indices, axes), target.shape[len(indices) :]
-    if not accumulate:
-        key: Any = (*indices, ...)
-        target[key] = values
-        return
-    values, dense, width = contiguous(np.broadcast_to(values, rows.shape + tail)), contiguous(target), prod(tail)
-    _add_rows[target.dtype](ceil_div(width, _BAND), values.size // 8, dense, values, rows, rows.size, width)
-    if dense is not target:
-        copy_into(target, dense)
+    """Write, or add, `values` where `take` would read. They have the target's dtype, and broadcast."""
+    action = "sum" if accumulate else "write"
+    if _sums_in_half_precision(target, action):
+        wide = copy(target, _FLOAT32)
+        put(wide, indices, copy(values, _FLOAT32), accumulate, axes)
+        copy_into(target, wide)
+    else:
+        selection = _Selection(target, indices, axes)
+        selection.run(action, values if values.shape == selection.shape else np.broadcast_to(values, selection.shape))
