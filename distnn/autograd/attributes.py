@@ -90,7 +90,7 @@ def _set_data(self: Tensor, data: Tensor) -> None:
     if changes_kind:
         # Graphs that were built on the old data keep the old node, which no longer reaches this tensor.
         self._node = Leaf(self)
-        self._node.hooks, self._node.after_hooks = node.hooks, node.after_hooks
+        self._node.hooks, self._node.after_hooks, self._node.sink = node.hooks, node.after_hooks, node.sink
 
 
 def _tracked_node(tensor: Tensor, action: str) -> Any:

@@ -14,7 +14,8 @@ from distnn_kernels.layout import is_dense
 
 
 class _Running(threading.local):
-    callbacks: list[Callable[[], None]] | None = None
+    depth = 0  # of backward passes within one another
+    callbacks: dict[Callable[[], None], None]
 
 
 _running = _Running()
@@ -23,10 +24,14 @@ _by_sequence = operator.attrgetter("sequence")
 
 def at_end_of_backward(callback: Callable[[], None]) -> None:
     """From a hook: call `callback`, once, when the outermost backward pass has finished."""
-    if _running.callbacks is None:
+    if not _running.depth:
         raise RuntimeError("at_end_of_backward can only be called during a backward pass")
-    if callback not in _running.callbacks:
-        _running.callbacks.append(callback)
+    _running.callbacks[callback] = None
+
+
+def current_pass() -> object | None:
+    """Something that identifies the outermost backward pass, while one is running."""
+    return _running.callbacks if _running.depth else None
 
 
 def run_backward(
@@ -40,9 +45,10 @@ def run_backward(
 
     They are added to `.grad`; or, without `accumulate`, those of `wanted` are returned.
     """
-    outer = mode.enabled, mode.autocast, _running.callbacks
-    callbacks = _running.callbacks = [] if outer[2] is None else outer[2]
-    mode.enabled, mode.autocast = create_graph, None
+    outer = mode.enabled, mode.autocast, _running.depth
+    if not outer[2]:
+        _running.callbacks = {}
+    mode.enabled, mode.autocast, _running.depth = create_graph, None, outer[2] + 1
     captured: dict[Node, Tensor] = {}
 
     def capture(node: Node, grad: Tensor) -> None:
@@ -52,12 +58,13 @@ def run_backward(
     try:
         oldest = min(map(_by_sequence, wanted)) if wanted else 0
         _propagate(roots, retain_graph, wanted, oldest, None if accumulate else capture, delivers=True)
-        if outer[2] is None:
-            for callback in callbacks:
-                callback()
+        while not outer[2] and _running.callbacks:
+            callback = next(iter(_running.callbacks))
+            del _running.callbacks[callback]
+            callback()
         return captured
     finally:
-        mode.enabled, mode.autocast, _running.callbacks = outer
+        mode.enabled, mode.autocast, _running.depth = outer
 
 
 def run_region(roots: Sequence[tuple[Node, Tensor]], oldest: int, wanted: Sequence[Any]) -> list[Tensor | None]:
@@ -107,6 +114,14 @@ def _propagate(
     if wanted is not None:
         useful = set(wanted)
         useful.update(node for node in reversed(inner) if not useful.isdisjoint(node.parents))
+    if capture is None:
+        factor = 1.0
+        for leaf in last_feeder:
+            if leaf.sink is not None and (useful is None or leaf in useful):
+                own = leaf.sink.begin()
+                factor = factor if own == 1 else own
+        if factor != 1 and _running.depth == 1:  # a pass within a pass starts from gradients that are scaled already
+            pending = {node: grad * factor for node, grad in pending.items()}
 
     for node in inner:
         grad = pending.pop(node, None)
@@ -198,15 +213,25 @@ def _run_hooks(node: Node, grad: Tensor) -> Tensor:
 def _accumulate(tensor: Tensor, grad: Tensor, node: Any) -> None:
     if node.is_leaf and tensor._node is not node:  # requires_grad was switched off after the forward pass
         return
-    if tensor._grad is None:
-        tensor._grad = _own_gradient(tensor, grad, may_take=node.is_leaf)
-    elif mode.enabled or not node.is_leaf:
-        tensor._grad = tensor._grad + grad
+    if not node.is_leaf:
+        tensor._grad = _own_gradient(tensor, grad, may_take=False) if tensor._grad is None else tensor._grad + grad
+        return
+    if node.sink is None:
+        add_to_grad(tensor, grad)
     else:
-        tensor._grad.add_(grad)
-    if node.is_leaf and node.after_hooks:
+        node.sink.accumulate(tensor, grad)
+    if node.after_hooks:
         for hook in list(node.after_hooks.values()):
             hook(tensor)
+
+
+def add_to_grad(leaf: Tensor, grad: Tensor) -> None:
+    if leaf._grad is None:
+        leaf._grad = _own_gradient(leaf, grad, may_take=True)
+    elif mode.enabled:
+        leaf._grad = leaf._grad + grad
+    else:
+        leaf._grad.add_(grad)
 
 
 def _own_gradient(tensor: Tensor, grad: Tensor, may_take: bool) -> Tensor:

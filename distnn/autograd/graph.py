@@ -12,7 +12,7 @@ Saved tensors are checked against in-place changes. Written with tensor ops, `ba
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from distnn.autograd import anomaly
 from distnn.autograd.modes import mode
@@ -64,6 +64,7 @@ class Node:
     shape: Any
     dtype: Any
     is_leaf = False
+    sink: Any = None  # see `Leaf`
 
     def __init__(self, backward: Any, parents: Sequence["Node | None"], saved: Sequence[Any], array: Any) -> None:
         self.backward, self.parents, self.sequence = backward, parents, next_sequence()
@@ -116,16 +117,30 @@ class Port(Node):
         return self.parents[0].name()  # type: ignore[union-attr]
 
 
+class Sink(Protocol):
+    """Takes charge of a leaf's gradient, for a parallel wrapper. `autograd.grad` bypasses it."""
+
+    def begin(self) -> float:
+        """A backward pass that reaches the leaf is starting. Returns the factor to scale the whole pass by."""
+
+    def destination(self) -> Any:
+        """Memory to compute the gradient straight into, or None."""
+
+    def accumulate(self, tensor: Tensor, grad: Tensor) -> None:
+        """In place of `engine.add_to_grad`."""
+
+
 class Leaf(Node):
     """Adds its gradient to the `.grad` of `retainer`, then calls `after_hooks` with that tensor."""
 
-    __slots__ = ("after_hooks",)
+    __slots__ = ("after_hooks", "sink")
     is_leaf = True
 
     def __init__(self, tensor: Tensor) -> None:
         super().__init__(None, (), (), tensor._array)
         self.retainer = weakref.ref(tensor)
         self.after_hooks: dict[int, Callable[..., Any]] = {}
+        self.sink: Sink | None = None
 
     @property
     def variable(self) -> Tensor | None:
