@@ -34,6 +34,7 @@ from distnn.ops import (
     searching,
     softmax,
     statistics,
+    tensor_lists,
     transcendental,
     views,
 )

@@ -1,5 +1,7 @@
-"""Optimizers."""
+"""Optimizers, learning-rate schedules and weight averaging."""
 
-from distnn.optim.adam import Adam, AdamW
+from distnn.optim.adam import Adam, Adamax, AdamW, NAdam, RAdam
+from distnn.optim.adaptive import Adadelta, Adagrad, RMSprop, Rprop
+from distnn.optim.lbfgs import LBFGS
 from distnn.optim.optimizer import Optimizer
-from distnn.optim.sgd import SGD
+from distnn.optim.sgd import ASGD, SGD

@@ -2,6 +2,7 @@
 
 import numpy as xp  # for what NumPy and CuPy do alike and well: sorting, searching, scans
 
+from distnn_kernels.cpu.array_lists import *
 from distnn_kernels.cpu.arrays import *
 from distnn_kernels.cpu.convolution import *
 from distnn_kernels.cpu.fused import FUSED
