@@ -1,6 +1,7 @@
 """Layers as functions."""
 
 from distnn.nn.functional.activations import *
+from distnn.nn.functional.attention import *
 from distnn.nn.functional.bilinear_form import *
 from distnn.nn.functional.classification_losses import *
 from distnn.nn.functional.convolutions import *
@@ -10,6 +11,7 @@ from distnn.nn.functional.embedding_bags import *
 from distnn.nn.functional.embeddings import *
 from distnn.nn.functional.interpolation import *
 from distnn.nn.functional.margin_losses import *
+from distnn.nn.functional.multi_head import *
 from distnn.nn.functional.normalizations import *
 from distnn.nn.functional.paddings import *
 from distnn.nn.functional.patches import *

@@ -1,6 +1,7 @@
 """Layers as modules, a family a file."""
 
 from distnn.nn.modules.activation import *
+from distnn.nn.modules.attention import *
 from distnn.nn.modules.batchnorm import *
 from distnn.nn.modules.container import *
 from distnn.nn.modules.conv import *

@@ -1,11 +1,13 @@
 """The CPU's fused kernels, by the name of the op that each one serves; see `distnn_kernels.fusion`."""
 
 from distnn_kernels.cpu.fused import (
+    attention,
     cross_entropy,
     recurrent,
 )
 
 FUSED = {
+    **attention.KERNELS,
     **cross_entropy.KERNELS,
     **recurrent.KERNELS,
 }
