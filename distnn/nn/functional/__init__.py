@@ -5,6 +5,7 @@ from distnn.nn.functional.attention import *
 from distnn.nn.functional.bilinear_form import *
 from distnn.nn.functional.classification_losses import *
 from distnn.nn.functional.convolutions import *
+from distnn.nn.functional.ctc import *
 from distnn.nn.functional.distances import *
 from distnn.nn.functional.dropouts import *
 from distnn.nn.functional.embedding_bags import *

@@ -1,10 +1,11 @@
 """Losses over classes. The class axis is 1, or 0 for a single sample."""
 
 from distnn.autograd.fusion import fused
-from distnn.autograd.modes import is_grad_enabled
+from distnn.autograd.modes import mode
 from distnn.core import dtypes
 from distnn.core.tensor import Tensor, common_device, same_dtype
 from distnn.nn.functional.loss_reduction import checked_reduction, reduced
+from distnn.ops.autocasting import autocasts_to_float32, call_cast
 
 __all__ = ["cross_entropy", "nll_loss"]
 
@@ -35,11 +36,19 @@ def _likelihood_loss(
     return (losses.sum(dtype=wide) / weights.sum(dtype=wide)).to(losses.dtype)
 
 
+@fused("nll_loss")
+def _nll_loss(log_probs: Tensor, target: Tensor, weight: Tensor | None, ignored: int, reduction: str) -> Tensor:
+    return _likelihood_loss(log_probs, target, weight, ignored, reduction, 0)
+
+
 @fused("cross_entropy")
-def _nll_loss(
+def _cross_entropy(
     logits: Tensor, target: Tensor, weight: Tensor | None, ignored: int, reduction: str, smoothing: float
 ) -> Tensor:
     return _likelihood_loss(logits.log_softmax(1), target, weight, ignored, reduction, smoothing)
+
+
+_cross_entropy.__wrapped__.__name__ = "nll_loss"  # type: ignore[attr-defined]  # PyTorch's name for its node
 
 
 def _check_scores(name: str, input: Tensor, target: Tensor, weight: Tensor | None) -> None:
@@ -69,7 +78,7 @@ def _checked_labels(input: Tensor, target: Tensor, weight: Tensor | None) -> tup
         )
     if labels[1:] != shape[2:]:
         raise RuntimeError(f"Expected target size {[shape[0], *shape[2:]]} for input {list(shape)}, got {list(labels)}")
-    if weight is not None and weight.requires_grad and is_grad_enabled():
+    if weight is not None and weight.requires_grad and mode.enabled:
         raise RuntimeError("the loss is not differentiable with respect to the class weights")
     if target._array.dtype != _INT64:
         if target.dtype is not dtypes.uint8:
@@ -78,6 +87,7 @@ def _checked_labels(input: Tensor, target: Tensor, weight: Tensor | None) -> tup
     return input, target
 
 
+@autocasts_to_float32
 def nll_loss(
     input: Tensor,
     target: Tensor,
@@ -90,7 +100,7 @@ def nll_loss(
     """Log-probabilities (batch, classes, *) against class indices (batch, *)."""
     reduction = checked_reduction(size_average, reduce, reduction)
     _check_scores("nll_loss", input, target, weight)
-    loss = _likelihood_loss(*_checked_labels(input, target, weight), weight, ignore_index, reduction, 0)
+    loss = _nll_loss(*_checked_labels(input, target, weight), weight, ignore_index, reduction)
     return loss.view(()) if input.ndim == 1 else loss
 
 
@@ -106,11 +116,14 @@ def cross_entropy(
 ) -> Tensor:
     """Logits (batch, classes, *) against class indices (batch, *) or probabilities (batch, classes, *)."""
     reduction = checked_reduction(size_average, reduce, reduction)
+    if mode.autocast:  # not the decorator, whose extra call every training step would pay
+        arguments = (input, target, weight, None, ignore_index, None, reduction, label_smoothing)
+        return call_cast(cross_entropy, arguments, {}, dtypes.float32)
     _check_scores("cross_entropy", input, target, weight)
     if not 0 <= label_smoothing <= 1:
         raise RuntimeError(f"label_smoothing must be between 0.0 and 1.0. Got: {label_smoothing}")
     if input._array.shape != target._array.shape:
-        loss = _nll_loss(*_checked_labels(input, target, weight), weight, ignore_index, reduction, label_smoothing)
+        loss = _cross_entropy(*_checked_labels(input, target, weight), weight, ignore_index, reduction, label_smoothing)
         return loss.view(()) if input._array.ndim == 1 else loss
     if not target.is_floating_point():
         raise RuntimeError(f"Expected floating point type for target with class probabilities, got {target.dtype}")

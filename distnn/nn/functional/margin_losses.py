@@ -8,6 +8,7 @@ from distnn.core import dtypes
 from distnn.core.tensor import Tensor, common_device
 from distnn.nn.functional.distances import pairwise_distance
 from distnn.nn.functional.loss_reduction import checked_reduction, reduced
+from distnn.ops.autocasting import autocasts_to_float32
 from distnn.ops.creation import arange
 from distnn.ops.elementwise import NUMERIC, Elementwise
 from distnn_kernels.formula import maximum, where
@@ -56,6 +57,7 @@ def _check_ranks(name: str, **tensors: Tensor) -> None:
         raise RuntimeError(f"{name}: the tensors must have the same number of dimensions, but got {sizes}")
 
 
+@autocasts_to_float32
 def margin_ranking_loss(
     input1: Tensor,
     input2: Tensor,
@@ -71,6 +73,7 @@ def margin_ranking_loss(
     return reduced(_RANKING(input1, input2, target, float(margin)), reduction)
 
 
+@autocasts_to_float32
 def hinge_embedding_loss(
     input: Tensor,
     target: Tensor,
@@ -86,6 +89,7 @@ def hinge_embedding_loss(
     return reduced(_HINGE(input, signs, float(margin)), reduction)
 
 
+@autocasts_to_float32
 def cosine_embedding_loss(
     input1: Tensor,
     input2: Tensor,
@@ -137,6 +141,7 @@ def triplet_margin_with_distance_loss(
     return reduced(_RANKING(far, near, 1.0, float(margin)), reduction)
 
 
+@autocasts_to_float32
 def triplet_margin_loss(
     anchor: Tensor,
     positive: Tensor,
@@ -182,6 +187,7 @@ def check_multi_margin(p: int, weight: Tensor | None) -> None:
         raise ValueError(f"weight must be one-dimensional, but has size {list(weight.shape)}")
 
 
+@autocasts_to_float32
 def multi_margin_loss(
     input: Tensor,
     target: Tensor,
@@ -209,6 +215,7 @@ def multi_margin_loss(
     return reduced(losses if weight is None else losses * weight[target], reduction)
 
 
+@autocasts_to_float32
 def multilabel_margin_loss(
     input: Tensor, target: Tensor, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
 ) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 from distnn.core.size import broadcast
 from distnn.core.tensor import Tensor, common_device, same_dtype
 from distnn.nn.functional.loss_reduction import checked_reduction, reduced
+from distnn.ops.autocasting import autocasts_to_float32
 from distnn.ops.elementwise import FLOAT_ONLY, Elementwise
 from distnn_kernels.formula import maximum, where
 
@@ -97,6 +98,7 @@ def _check_binary(input: Tensor, target: Tensor, weight: Tensor | None, pos_weig
         _check_fits(input, weight=weight, pos_weight=pos_weight)
 
 
+@autocasts_to_float32
 def binary_cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -118,6 +120,7 @@ def binary_cross_entropy(
     return loss
 
 
+@autocasts_to_float32
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -134,6 +137,7 @@ def binary_cross_entropy_with_logits(
     return reduced(losses if weight is None else losses * weight, reduction)
 
 
+@autocasts_to_float32
 def soft_margin_loss(
     input: Tensor, target: Tensor, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
 ) -> Tensor:
@@ -172,6 +176,7 @@ _DIVERGENCE_OF_LOGS = Elementwise(
 )
 
 
+@autocasts_to_float32
 def kl_div(
     input: Tensor,
     target: Tensor,
@@ -188,7 +193,7 @@ def kl_div(
     if not (input.is_floating_point() and target.is_floating_point()):
         raise RuntimeError(f"kl_div takes floating point tensors, but got {input.dtype} and {target.dtype}")
     if reduction == "mean" and size_average is None and reduce is None:
-        warnings.warn("reduction='mean' divides by all elements; the KL divergence is 'batchmean'.", stacklevel=2)
+        warnings.warn("reduction='mean' divides by all elements; the KL divergence is 'batchmean'.", stacklevel=3)
     by_batch = reduction == "batchmean"
     reduction = checked_reduction(size_average, reduce, "sum" if by_batch else reduction)
     loss = reduced((_DIVERGENCE_OF_LOGS if log_target else _DIVERGENCE)(input, target), reduction)

@@ -7,6 +7,7 @@ from distnn.autograd.fusion import fused
 from distnn.core import dtypes
 from distnn.core.tensor import Tensor, common_device, same_dtype
 from distnn.nn.functional import dropouts
+from distnn.ops.autocasting import autocasts_to_half
 from distnn.ops.joining import cat
 from distnn.ops.matmul import linear
 from distnn_kernels.cells import GRU, LSTM, RNN_RELU, RNN_TANH, Cell
@@ -97,6 +98,7 @@ def _checked_states(cell: Cell, hx: Any, leading: tuple[int, ...]) -> Sequence[T
     return states
 
 
+@autocasts_to_half
 def step(cell: Cell, input: Tensor, hx: Any, *weights: Tensor | None) -> Any:
     """The state after one input (batch, features) or (features,). An LSTM's state is a pair."""
     shape = input._array.shape
@@ -140,6 +142,7 @@ def _grouped(cell: Cell, params: Sequence[Tensor], has_biases: bool, count: int)
     return [(*group[:plain], *[None] * (4 - plain), group[-1] if each > plain else None) for group in groups]
 
 
+@autocasts_to_half
 def layers(
     cell: Cell,
     input: Tensor,

@@ -7,6 +7,7 @@ from typing import Any
 from distnn.core.tensor import Tensor, common_device
 from distnn.nn.functional.distances import floored
 from distnn.nn.functional.loss_reduction import checked_reduction, reduced
+from distnn.ops.autocasting import autocasts_to_float32
 from distnn.ops.elementwise import FLOAT_ONLY, NUMERIC, TO_FLOAT, Elementwise
 from distnn_kernels.formula import where
 
@@ -54,7 +55,7 @@ def _check_sizes(input: Tensor, target: Tensor, weight: Tensor | None = None) ->
         warnings.warn(
             f"Using a target size ({list(target.shape)}) that is different to the input size ({list(input.shape)}). "
             "They are broadcast, which is rarely what is meant.",
-            stacklevel=3,
+            stacklevel=4,
         )
     if weight is not None and weight.shape != input.shape:
         raise ValueError(f"weight must have the input's size {list(input.shape)}, but has {list(weight.shape)}")
@@ -67,6 +68,7 @@ def _reduced_with_weights(errors: Tensor, weight: Tensor | None, reduction: str)
     return (errors * weight).sum() / weight.sum() if reduction == "mean" else reduced(errors * weight, reduction)
 
 
+@autocasts_to_float32
 def mse_loss(
     input: Tensor,
     target: Tensor,
@@ -81,6 +83,7 @@ def mse_loss(
     return _reduced_with_weights(_SQUARED_ERROR(input, target), weight, reduction)
 
 
+@autocasts_to_float32
 def l1_loss(
     input: Tensor,
     target: Tensor,
@@ -95,6 +98,7 @@ def l1_loss(
     return _reduced_with_weights(_ABSOLUTE_ERROR(input, target), weight, reduction)
 
 
+@autocasts_to_float32
 def smooth_l1_loss(
     input: Tensor,
     target: Tensor,
@@ -112,6 +116,7 @@ def smooth_l1_loss(
     return reduced(errors, reduction)
 
 
+@autocasts_to_float32
 def huber_loss(
     input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
 ) -> Tensor:
@@ -146,6 +151,7 @@ _STIRLING = Elementwise(
 )
 
 
+@autocasts_to_float32
 def poisson_nll_loss(
     input: Tensor,
     target: Tensor,

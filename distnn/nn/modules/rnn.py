@@ -5,6 +5,7 @@ import numbers
 import warnings
 from typing import Any
 
+from distnn.autograd import modes
 from distnn.core.tensor import Tensor
 from distnn.nn import init
 from distnn.nn.functional import recurrence
@@ -133,7 +134,7 @@ class RNNBase(_Recurrent):
         weights, shape = self._flat_weights, data.shape
         if len(shape) not in (2, 3):
             raise ValueError(f"{type(self).__name__}: Expected input to be 2D or 3D, got {len(shape)}D instead")
-        if data.dtype is not weights[0].dtype:
+        if data.dtype is not weights[0].dtype and not modes.mode.autocast:
             raise ValueError(f"the input's dtype {data.dtype} is not the weights', {weights[0].dtype}")
         if shape[-1] != self.input_size:
             raise RuntimeError(

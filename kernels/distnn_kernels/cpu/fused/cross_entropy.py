@@ -1,4 +1,4 @@
-"""Cross-entropy against class indices: one pass forward and one back."""
+"""Cross-entropy and negative log-likelihood against class indices: one pass forward and one back."""
 
 import math
 from collections.abc import Sequence
@@ -6,23 +6,38 @@ from typing import Any
 
 import numpy as np
 
-from distnn_kernels.cpu.jit import LANES, Doubles, Longs, Pointer, kernel
-from distnn_kernels.cpu.jit.simd import clear, exp, lanes_below, load, max_lanes, splat, store, sum_lanes
-from distnn_kernels.cpu.mapping import contiguous
+from distnn_kernels.cpu.jit import LANES, Doubles, Longs, Pointer, inline, kernel
+from distnn_kernels.cpu.jit.simd import clear, exp, lanes_below, load, max_lanes, splat, store, sum_lanes, to_double
+from distnn_kernels.cpu.jit.values import FLOAT32
+from distnn_kernels.cpu.mapping import contiguous, copy
 from distnn_kernels.cpu.memory import empty
-from distnn_kernels.cpu.precision import NATIVE_FLOATS
+from distnn_kernels.cpu.precision import HALVES
 from distnn_kernels.formula import maximum, where
 from distnn_kernels.fusion import Fused
 
 _STRETCH = 64 * LANES  # terms summed in the logits' own precision before they join a float64 total
 
 
+@inline
+def _weighted_sum(x: Pointer, shift: float, weights: Pointer, classes: int) -> float:
+    """Of x - shift."""
+    total = to_double(splat(x, 0))
+    for column in range(0, classes, LANES):
+        left = classes - column
+        terms = where(lanes_below(left), load(x + column, left) - shift, 0)
+        total += to_double(terms * load(weights + column, left) if weights else terms)
+    return sum_lanes(total)
+
+
 @kernel
 def _row_losses(
     start: int, stop: int, losses: Pointer, powers: Pointer, shares: Doubles, logits: Pointer, labels: Longs,
-    weights: Pointer, classes: int, ignored: int,
+    weights: Pointer, classes: int, ignored: int, focus: float, spread: float, spread_weight: float,
 ) -> None:  # fmt: skip
-    """Also keeps, if given room, exp(logit - row's maximum) in `powers`; `shares` get weight / their sum."""
+    """The true distribution is `focus` on the label plus `spread` on each class; weighted, those add `spread_weight`.
+
+    Also keeps, if given room, exp(logit - row's maximum) in `powers`; `shares` get the row's weight / their sum.
+    """
     for row in range(start, stop):
         label, x = labels[row], logits + row * classes
         losses[row] = shares[row] = 0
@@ -41,8 +56,11 @@ def _row_losses(
                 if powers:
                     store(powers + (row * classes + column), power, left)
             total += sum_lanes(sums)
-        weight = weights[label] if weights else 1.0
-        losses[row], shares[row] = weight * (math.log(total) - (x[label] - top)), weight / total
+        weight, log_total = focus * (weights[label] if weights else 1.0), math.log(total)
+        loss = weight * (log_total - (x[label] - top))
+        if spread:
+            loss += spread_weight * log_total - spread * _weighted_sum(x, top, weights, classes)
+        losses[row], shares[row] = loss, (weight + spread_weight) / total
 
 
 @kernel
@@ -67,17 +85,73 @@ def _total(
 @kernel
 def _row_gradients(
     start: int, stop: int, target: Pointer, upstream: Pointer, upstream_step: int, divisor: float, powers: Pointer,
-    shares: Doubles, labels: Longs, weights: Pointer, classes: int, ignored: int,
+    shares: Doubles, labels: Longs, weights: Pointer, classes: int, ignored: int, focus: float, spread: float,
 ) -> None:  # fmt: skip
     for row in range(start, stop):
         label, out, scale = labels[row], target + row * classes, upstream[row * upstream_step] / divisor
         if label == ignored or not 0 <= label < classes:
             clear(out, classes)
             continue
-        factor = splat(out, scale * shares[row])
+        factor, offset = splat(out, scale * shares[row]), splat(out, scale * spread)
         for column in range(0, classes, LANES):
-            store(out + column, load(powers + (row * classes + column), classes - column) * factor, classes - column)
-        out[label] = scale * (powers[row * classes + label] * shares[row] - (weights[label] if weights else 1.0))
+            left = classes - column
+            truth = offset * load(weights + column, left) if spread and weights else offset
+            store(out + column, load(powers + (row * classes + column), left) * factor - truth, left)
+        weight = (focus + spread) * (weights[label] if weights else 1.0)
+        out[label] = scale * (powers[row * classes + label] * shares[row] - weight)
+
+
+@kernel
+def _pick(
+    start: int, stop: int, losses: Pointer, log_probs: Pointer, labels: Longs, weights: Pointer, classes: int,
+    inner: int, ignored: int,
+) -> None:  # fmt: skip
+    """`log_probs` are (outer, classes, inner), and a row is one (outer, inner)."""
+    outer, place = divmod(start, inner)
+    for row in range(start, stop):
+        label, losses[row] = labels[row], 0
+        if label != ignored and 0 <= label < classes:
+            losses[row] = -log_probs[(outer * classes + label) * inner + place] * (weights[label] if weights else 1.0)
+        outer, place = (outer + 1, 0) if place + 1 == inner else (outer, place + 1)
+
+
+@kernel
+def _place(
+    start: int, stop: int, target: Pointer, upstream: Pointer, upstream_step: int, divisor: float, labels: Longs,
+    weights: Pointer, classes: int, inner: int, ignored: int,
+) -> None:  # fmt: skip
+    """The gradient of `_pick`. An item is one outer index."""
+    clear(target + start * classes * inner, (stop - start) * classes * inner)
+    for outer in range(start, stop):
+        for place in range(inner):
+            row = outer * inner + place
+            label = labels[row]
+            if label != ignored and 0 <= label < classes:
+                weight = weights[label] if weights else 1.0
+                target[(outer * classes + label) * inner + place] = -upstream[row * upstream_step] * weight / divisor
+
+
+def _reduced(
+    losses: np.ndarray, labels: np.ndarray, weights: Any, classes: int, ignored: int, reduction: str, report: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """(the result, what it was divided by). `report` is room for two doubles."""
+    loss = np.empty((), losses.dtype)
+    _total[loss.dtype](1, 0, loss, report, losses, labels, weights, labels.size, classes, ignored, reduction == "mean")
+    divisor, wrong_row = report.tolist()
+    if wrong_row >= 0:
+        raise IndexError(f"Target {labels.flat[int(wrong_row)]} is out of bounds for {classes} classes.")
+    return losses if reduction == "none" else loss, divisor
+
+
+def _in_float32(fused: Fused, needs: Sequence[Any], scores: Any, labels: Any, weights: Any, *options: Any) -> Any:
+    """A half type's forward. Autograd rounds the gradient."""
+    wide_weights = None if weights is None else copy(weights, FLOAT32)
+    outcome: Any = fused.forward(needs, copy(scores, FLOAT32), labels, wide_weights, *options)
+    return copy(outcome[0], scores.dtype), outcome[1]
+
+
+def _upstream(gradient: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return gradient if gradient.dtype == dtype and gradient.flags.c_contiguous else copy(gradient, dtype)
 
 
 class CrossEntropy:
@@ -86,26 +160,50 @@ class CrossEntropy:
     def forward(self, needs: Sequence[Any], /, *arguments: Any) -> tuple[Any, Any] | None:
         logits, labels, weights, ignored, reduction, smoothing = arguments
         dtype = logits.dtype
-        if smoothing or dtype not in NATIVE_FLOATS:
-            return None
+        if dtype in HALVES:
+            return _in_float32(self, needs, *arguments)
         logits = contiguous(logits if logits.ndim == 2 else np.moveaxis(logits, 1, -1))
         labels, weights = contiguous(labels), None if weights is None else contiguous(weights)
         rows, classes = labels.size, logits.shape[-1]
-        losses, shares, loss = empty(labels.shape, dtype), np.empty(rows + 2), np.empty((), dtype)
-        powers, report = empty(logits.shape, dtype) if needs[0] else None, shares[rows:]
-        cycles = rows * (classes + 60)
-        _row_losses[dtype](rows, cycles, losses, powers, shares, logits, labels, weights, classes, ignored)
-        _total[dtype](1, 0, loss, report, losses, labels, weights, rows, classes, ignored, reduction == "mean")
-        divisor, wrong_row = report.tolist()
-        if wrong_row >= 0:
-            raise IndexError(f"Target {labels.flat[int(wrong_row)]} is out of bounds for {classes} classes.")
-        return losses if reduction == "none" else loss, (divisor, powers, shares, labels, weights, classes, ignored)
+        losses, shares = empty(labels.shape, dtype), np.empty(rows + 2)
+        powers = empty(logits.shape, dtype) if needs[0] else None
+        spread = smoothing / (classes or 1)
+        spread_weight = spread * float(weights.sum()) if smoothing and weights is not None else smoothing
+        truth = (labels, weights, classes, ignored, 1 - smoothing, spread)
+        _row_losses[dtype](rows, rows * (classes + 60), losses, powers, shares, logits, *truth, spread_weight)
+        result, divisor = _reduced(losses, labels, weights, classes, ignored, reduction, shares[rows:])
+        return result, (divisor, powers, shares, *truth)
 
     def backward(self, gradient: Any, needs: Sequence[Any], kept: Any, /) -> Sequence[Any]:
         powers, rows = kept[1], kept[3].size
-        target = empty(powers.shape, powers.dtype)
-        _row_gradients[powers.dtype](rows, powers.size // 4, target, contiguous(gradient), gradient.ndim > 0, *kept)
+        dtype = powers.dtype
+        target = empty(powers.shape, dtype)
+        _row_gradients[dtype](rows, powers.size // 4, target, _upstream(gradient, dtype), gradient.ndim > 0, *kept)
         return (target if target.ndim == 2 else np.moveaxis(target, -1, 1),)
 
 
-KERNELS: dict[str, Fused] = {"cross_entropy": CrossEntropy()}
+class NegativeLogLikelihood:
+    reads: tuple[int | str, ...] = (1, 2)
+
+    def forward(self, needs: Sequence[Any], /, *arguments: Any) -> tuple[Any, Any] | None:
+        log_probs, labels, weights, ignored, reduction = arguments
+        dtype, classes, rows = log_probs.dtype, log_probs.shape[1], labels.size
+        if dtype in HALVES:
+            return _in_float32(self, needs, *arguments)
+        channels_last = log_probs.ndim > 2 and log_probs.strides[1] == dtype.itemsize
+        log_probs = contiguous(np.moveaxis(log_probs, 1, -1) if channels_last else log_probs)
+        labels, weights = contiguous(labels), None if weights is None else contiguous(weights)
+        inner = 1 if channels_last or not rows else rows // len(labels)
+        losses, truth = empty(labels.shape, dtype), (labels, weights, classes, inner, ignored)
+        _pick[dtype](rows, 8 * rows, losses, log_probs, *truth)
+        result, divisor = _reduced(losses, labels, weights, classes, ignored, reduction, np.empty(2))
+        return result, (log_probs.shape, dtype, channels_last, rows // inner, (divisor, *truth))
+
+    def backward(self, gradient: Any, needs: Sequence[Any], kept: Any, /) -> Sequence[Any]:
+        shape, dtype, channels_last, items, arguments = kept
+        target = empty(shape, dtype)
+        _place[dtype](items, target.size // 8, target, _upstream(gradient, dtype), gradient.ndim > 0, *arguments)
+        return (np.moveaxis(target, -1, 1) if channels_last else target,)
+
+
+KERNELS: dict[str, Fused] = {"cross_entropy": CrossEntropy(), "nll_loss": NegativeLogLikelihood()}
