@@ -42,7 +42,7 @@ class RowGradient(Tensor):
     def used_rows(self) -> Tensor:
         """Their numbers, each once, in rising order."""
         xp, marks = self._device.kernels.xp, self._valid_marks()
-        others = xp.empty(0, xp.int64) if self._is_complete else nonzero_rows(self)._array
+        others = xp.empty(0, xp.int64) if self._is_complete else _nonzero_rows(self)._array
         return wrap(xp.unique(xp.concatenate([others, *marks])), self._device)
 
     def add_(self, other: Any, *, alpha: Any = 1) -> Tensor:
@@ -64,5 +64,9 @@ class RowGradient(Tensor):
         return self
 
 
-def nonzero_rows(gradient: Tensor) -> Tensor:
-    return (gradient != 0).reshape(len(gradient), -1).any(1).nonzero(as_tuple=True)[0]
+def _nonzero_rows(gradient: Tensor) -> Tensor:
+    return (gradient != 0).any(1).nonzero(as_tuple=True)[0]
+
+
+def used_rows(gradient: Tensor) -> Tensor:
+    return gradient.used_rows() if isinstance(gradient, RowGradient) else _nonzero_rows(gradient)

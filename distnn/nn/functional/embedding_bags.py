@@ -22,7 +22,6 @@ def _members(indices: Tensor, bounds: Tensor, padding: int | None) -> tuple[Tens
     return places, counts if padding is None else counts & (indices[places] != padding)
 
 
-@fused("embedding_bag")
 def _embedding_bag(
     table: Tensor, factors: Tensor | None, indices: Tensor, bounds: Tensor, padding: int | None, mode: str
 ) -> Tensor:
@@ -38,6 +37,11 @@ def _embedding_bag(
     rows = rows if factors is None else rows * factors[places].unsqueeze(1)
     totals = put_at(wide.new_zeros((len(counts), wide.shape[1])), (0,), (bags,), rows, accumulate=True)
     return (totals / counts.sum(1, True).clamp(min=1) if mode == "mean" else totals).to(table.dtype)
+
+
+# Only the factors' gradient needs the table's values. Otherwise `max_norm` may change them before backward.
+_with_fixed_factors = fused("embedding_bag")(_embedding_bag)
+_with_learned_factors = fused("learned_embedding_bag")(_embedding_bag)
 
 
 def _bounds(input: Tensor, offsets: Any, include_last_offset: bool) -> Tensor:
@@ -104,4 +108,5 @@ def embedding_bag(
     if max_norm is not None:
         renormalize(weight, indices, max_norm, norm_type)
     table = with_gradient_rules(weight, indices, padding, scale_grad_by_freq, sparse)
-    return _embedding_bag(table, None if factors is None else factors.flatten(), indices, bounds, padding, mode)
+    reduce = _with_learned_factors if factors is not None and factors.requires_grad else _with_fixed_factors
+    return reduce(table, None if factors is None else factors.flatten(), indices, bounds, padding, mode)

@@ -1,6 +1,5 @@
 """Looking up rows of a table."""
 
-import math
 from typing import Any
 
 from distnn.autograd import no_grad
@@ -44,11 +43,7 @@ def renormalize(weight: Tensor, indices: Tensor, max_norm: float, norm_type: flo
     if not indices.numel() or not weight.numel():
         return
     rows = weight[indices]
-    sizes = rows.abs()
-    if math.isinf(norm_type):
-        norms = sizes.amax(-1, True) if norm_type > 0 else sizes.amin(-1, True)
-    else:
-        norms = (sizes != 0).sum(-1, True) if norm_type == 0 else sizes.pow(norm_type).sum(-1, True) ** (1 / norm_type)
+    norms = rows.norm(norm_type, -1, True)
     weight[indices] = rows.where(~(norms > max_norm), rows * (max_norm / (norms + 1e-7)))
 
 

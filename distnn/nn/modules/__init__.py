@@ -18,4 +18,6 @@ from distnn.nn.modules.padding import *
 from distnn.nn.modules.patches import *
 from distnn.nn.modules.pooling import *
 from distnn.nn.modules.rnn import *
+from distnn.nn.modules.transformer import *
+from distnn.nn.modules.transformer_layers import *
 from distnn.nn.modules.upsampling import *

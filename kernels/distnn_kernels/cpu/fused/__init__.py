@@ -3,11 +3,13 @@
 from distnn_kernels.cpu.fused import (
     attention,
     cross_entropy,
+    embedding_bag,
     recurrent,
 )
 
 FUSED = {
     **attention.KERNELS,
     **cross_entropy.KERNELS,
+    **embedding_bag.KERNELS,
     **recurrent.KERNELS,
 }
