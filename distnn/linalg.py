@@ -6,15 +6,17 @@ from typing import Any
 
 from distnn.core.tensor import Tensor, same_dtype
 from distnn.ops import lengths, products
+from distnn.ops.declaration import with_out
 from distnn.ops.namespace import matmul, matrix_power
 from distnn.ops.reductions import check_floating
 
 __all__ = ["cross", "matmul", "matrix_norm", "matrix_power", "multi_dot", "norm", "vecdot", "vector_norm"]
 
-vector_norm = lengths.vector_norm
-matrix_norm = lengths.matrix_norm
+vector_norm = with_out(lengths.vector_norm)
+matrix_norm = with_out(lengths.matrix_norm)
 
 
+@with_out
 def norm(input: Tensor, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """A vector norm over one dimension, or a matrix norm over two. With no arguments, the 2-norm of everything."""
     dims = tuple(range(input.ndim)) if dim is None else tuple(dim) if isinstance(dim, tuple | list) else (dim,)
@@ -25,16 +27,19 @@ def norm(input: Tensor, ord: Any = None, dim: Any = None, keepdim: bool = False,
     return lengths.vector_norm(input, 2 if ord is None else ord, dims, keepdim, dtype=dtype)
 
 
+@with_out
 def cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:
     return products.cross(input, other, dim)
 
 
+@with_out
 def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
     check_floating("linalg.vecdot", x)
     same_dtype("linalg.vecdot", x, y)
     return (x * y).sum(dim)
 
 
+@with_out
 def multi_dot(tensors: Sequence[Tensor]) -> Tensor:
     """The product of matrices, the cheapest neighbours first. The first and the last may be vectors."""
     ranks = [x.ndim for x in tensors]

@@ -19,6 +19,7 @@ from distnn.ops import (
     lengths,
     matmul,
     normalization,
+    operands,
     ordering,
     pooling,
     printing,

@@ -20,6 +20,7 @@ from distnn.ops.elementwise import (
     unchanged,
     zero_gradient,
 )
+from distnn.ops.operands import both_tensors, checked_binary_op, either_tensor, first_tensor
 from distnn_kernels import formula
 from distnn_kernels.formula import where
 
@@ -133,11 +134,13 @@ def floor_divide(input: Any, other: Any) -> Any:
 
 @elementwise_op(operator="mod")
 def remainder(input: Any, other: Any) -> Any:
+    either_tensor("remainder", input, other)
     return _checked_division(_REMAINDER, input, other)
 
 
 @elementwise_op()
 def fmod(input: Any, other: Any) -> Any:
+    first_tensor("fmod", input, other)
     return _checked_division(_FMOD, input, other)
 
 
@@ -179,6 +182,7 @@ _RSQRT = Elementwise(
 
 @elementwise_op("pow", operator="pow")
 def power(input: Any, exponent: Any) -> Any:
+    either_tensor("pow", input, exponent)
     floating = _is_floating(input, exponent)
     if isinstance(exponent, int | float):
         if exponent < 0 and not floating:
@@ -209,7 +213,18 @@ def _signed(x: Any, size: Any) -> Any:
     return where(x > 0, size, where(x < 0, -size, 0))
 
 
-neg = unary_op("neg", lambda x: -x, _negated, "negative", domain=NUMERIC)
+_NEG = Elementwise("neg", lambda x: -x, _negated)
+
+
+@elementwise_op("neg", "negative")
+def neg(input: Tensor) -> Any:
+    if not isinstance(input, Tensor):
+        raise TypeError(f"neg() takes a Tensor, not {type(input).__name__}")
+    if input._array.dtype.kind == "b":
+        raise RuntimeError("Negation of a bool tensor is not supported. To invert a mask, use `~` or logical_not().")
+    return _NEG, input
+
+
 absolute = unary_op("abs", lambda x: x.abs(), lambda grad, x: _signed(x, grad), "absolute", domain=NUMERIC)
 unary_op("sign", lambda x: _signed(x, 1), zero_gradient, "sgn", domain=ANY)
 unary_op("reciprocal", lambda x: 1 / x, lambda grad, result: -grad * result * result)
@@ -246,7 +261,8 @@ def _share(grad: Any, loses: Any, ties: Any) -> Any:
     return where(loses, 0, where(ties, grad / 2, grad))
 
 
-maximum = binary_op(
+maximum = checked_binary_op(
+    both_tensors,
     Elementwise(
         "maximum",
         formula.maximum,
@@ -255,7 +271,8 @@ maximum = binary_op(
     ),
     in_place=False,
 )
-minimum = binary_op(
+minimum = checked_binary_op(
+    both_tensors,
     Elementwise(
         "minimum",
         formula.minimum,
@@ -290,22 +307,21 @@ _CLAMP = Elementwise(
 def clamp(input: Tensor, min: Any = None, max: Any = None) -> Any:
     if min is None and max is None:
         raise RuntimeError("clamp: At least one of 'min' or 'max' must not be None")
-    return (
-        (_CLAMP_MAX, input, max)
-        if min is None
-        else (_CLAMP_MIN, input, min)
-        if max is None
-        else (_CLAMP, input, min, max)
-    )
+    first_tensor("clamp", input, min)
+    if min is None:
+        return _CLAMP_MAX, input, max
+    return (_CLAMP_MIN, input, min) if max is None else (_CLAMP, input, min, max)
 
 
 @elementwise_op()
 def clamp_min(input: Tensor, min: Any) -> Any:
+    first_tensor("clamp_min", input, min)
     return _CLAMP_MIN, input, min
 
 
 @elementwise_op()
 def clamp_max(input: Tensor, max: Any) -> Any:
+    first_tensor("clamp_max", input, max)
     return _CLAMP_MAX, input, max
 
 

@@ -9,12 +9,13 @@ from distnn.core.binding import bind, method
 from distnn.core.tensor import Tensor
 from distnn.ops.creation import number_for
 from distnn.ops.declaration import export, op
-from distnn.ops.elementwise import NOT_FLOAT, WHERE, Elementwise, binary_op, elementwise_op
+from distnn.ops.elementwise import NOT_FLOAT, WHERE, Elementwise, elementwise_op
+from distnn.ops.operands import both_tensors, checked_binary_op, either_tensor, first_tensor
 from distnn_kernels.formula import Formula
 
 
 def _comparison(name: str, formula: Formula, *aliases: str) -> None:
-    binary_op(Elementwise(name, formula, compares=True), *aliases, operator=name)
+    checked_binary_op(first_tensor, Elementwise(name, formula, compares=True), *aliases, operator=name)
 
 
 _comparison("eq", lambda a, b: a == b)
@@ -24,14 +25,18 @@ _comparison("le", lambda a, b: a <= b, "less_equal")
 _comparison("gt", lambda a, b: a > b, "greater")
 _comparison("ge", lambda a, b: a >= b, "greater_equal")
 
-binary_op(Elementwise("logical_and", lambda a, b: (a != 0) & (b != 0), compares=True))
-binary_op(Elementwise("logical_or", lambda a, b: (a != 0) | (b != 0), compares=True))
-binary_op(Elementwise("logical_xor", lambda a, b: (a != 0) ^ (b != 0), compares=True))
-binary_op(Elementwise("bitwise_and", lambda a, b: a & b, domain=NOT_FLOAT), operator="and")
-binary_op(Elementwise("bitwise_or", lambda a, b: a | b, domain=NOT_FLOAT), operator="or")
-binary_op(Elementwise("bitwise_xor", lambda a, b: a ^ b, domain=NOT_FLOAT), operator="xor")
-binary_op(Elementwise("bitwise_left_shift", lambda a, b: a << b, domain=NOT_FLOAT), operator="lshift")
-binary_op(Elementwise("bitwise_right_shift", lambda a, b: a >> b, domain=NOT_FLOAT), operator="rshift")
+checked_binary_op(both_tensors, Elementwise("logical_and", lambda a, b: (a != 0) & (b != 0), compares=True))
+checked_binary_op(both_tensors, Elementwise("logical_or", lambda a, b: (a != 0) | (b != 0), compares=True))
+checked_binary_op(both_tensors, Elementwise("logical_xor", lambda a, b: (a != 0) ^ (b != 0), compares=True))
+checked_binary_op(either_tensor, Elementwise("bitwise_and", lambda a, b: a & b, domain=NOT_FLOAT), operator="and")
+checked_binary_op(either_tensor, Elementwise("bitwise_or", lambda a, b: a | b, domain=NOT_FLOAT), operator="or")
+checked_binary_op(either_tensor, Elementwise("bitwise_xor", lambda a, b: a ^ b, domain=NOT_FLOAT), operator="xor")
+checked_binary_op(
+    either_tensor, Elementwise("bitwise_left_shift", lambda a, b: a << b, domain=NOT_FLOAT), operator="lshift"
+)
+checked_binary_op(
+    either_tensor, Elementwise("bitwise_right_shift", lambda a, b: a >> b, domain=NOT_FLOAT), operator="rshift"
+)
 
 _LOGICAL_NOT = Elementwise("logical_not", lambda x: x == 0, compares=True)
 _BITWISE_NOT = Elementwise("bitwise_not", lambda x: ~x, domain=NOT_FLOAT)
@@ -85,6 +90,7 @@ def isneginf(input: Tensor) -> Tensor:
 
 @op()
 def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
+    both_tensors("isclose", input, other)
     if input.dtype is not other.dtype:
         raise RuntimeError(f"isclose: {input.dtype} did not match {other.dtype}")
     if rtol < 0 or atol < 0:

@@ -10,12 +10,12 @@ from distnn.ops.elementwise import (
     FLOAT_ONLY,
     TO_FLOAT,
     Elementwise,
-    binary_op,
     elementwise_op,
     unary_op,
     unchanged,
     zero_gradient,
 )
+from distnn.ops.operands import both_tensors, checked_binary_op, first_tensor
 from distnn_kernels.formula import identity, maximum, minimum, where
 
 _UNCHANGED = Elementwise("nan_to_num", identity)
@@ -39,14 +39,15 @@ unary_op("frac", lambda x: x - x.trunc(), unchanged, domain=FLOAT_ONLY)
 unary_op("deg2rad", lambda x: x * (math.pi / 180), lambda grad: grad * (math.pi / 180))
 unary_op("rad2deg", lambda x: x * (180 / math.pi), lambda grad: grad * (180 / math.pi))
 
-binary_op(
+checked_binary_op(
+    first_tensor,
     Elementwise(
         "copysign",
         lambda a, b: a.copysign(b),
         lambda grad, a, result: where(a == 0, 0, where(a == result, grad, -grad)),
         zero_gradient,
         domain=TO_FLOAT,
-    )
+    ),
 )
 _SIGN_BIT = Elementwise("signbit", lambda x, one: one.copysign(x) < 0, domain=TO_FLOAT, compares=True)
 
@@ -63,14 +64,15 @@ def _hypot(a: Any, b: Any) -> Any:
     return where((a.abs() == math.inf) | (b.abs() == math.inf), math.inf, longer * (1 + ratio * ratio).sqrt())
 
 
-binary_op(
+checked_binary_op(
+    both_tensors,
     Elementwise(
         "hypot",
         _hypot,
         lambda grad, a, result: grad * (a / result),
         lambda grad, b, result: grad * (b / result),
         domain=FLOAT_ONLY,
-    )
+    ),
 )
 
 
@@ -81,7 +83,7 @@ def _ignoring_nan(name: str, first_wins: Any) -> None:
         lambda grad, a, b: where(first_wins(a, b), grad, 0),
         lambda grad, a, b: where(first_wins(a, b), 0, grad),
     )
-    binary_op(chosen, in_place=False)
+    checked_binary_op(both_tensors, chosen, in_place=False)
 
 
 _ignoring_nan("fmax", lambda a, b: (a >= b) | (b != b))

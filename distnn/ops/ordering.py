@@ -15,6 +15,7 @@ from distnn.ops.reductions import (
     ValuesAndIndices,
     at_least_float32,
     check_not_empty,
+    extreme_backward,
     picked,
     reduced_axes,
     reduced_shape,
@@ -96,12 +97,6 @@ def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Val
     return _squeezed(_ranks(input, axis, False, k - 1, 1), axis, keepdim)
 
 
-def median_backward(grad: Tensor, needs: Any, input: Tensor, result: Tensor) -> tuple[Tensor]:
-    """Ties share the gradient evenly."""
-    winners = (input == result) | (input.isnan() & result.isnan())
-    return (where(winners, grad / winners.sum(), 0),)
-
-
 def _median_of_all(input: Tensor, skips_nan: bool) -> Tensor:
     values = at_least_float32(untracked(input)).reshape(-1)
     missing = int(values.isnan().sum()) if input.is_floating_point() else 0
@@ -112,7 +107,7 @@ def _median_of_all(input: Tensor, skips_nan: bool) -> Tensor:
         rank = (count - 1) // 2 if count and (skips_nan or not missing) else input.numel() - 1
         result = wrap(input._device.kernels.xp.partition(values._array, rank), input._device)[rank]
         result = result.to(input.dtype, copy=True)
-    return record(result, median_backward, (input,), input, result)
+    return record(result, extreme_backward, (input,), input, result, reduced_axes(input, None))
 
 
 def _median(name: str, input: Tensor, dim: int | None, keepdim: bool) -> Any:

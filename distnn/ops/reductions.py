@@ -12,8 +12,11 @@ from distnn.core.size import axes_of, axis_of
 from distnn.core.tensor import Tensor, wrap
 from distnn.ops.arithmetic import maximum, minimum
 from distnn.ops.declaration import op
+from distnn.ops.elementwise import Elementwise, same_op
 from distnn.ops.indexing import gather
+from distnn.ops.operands import first_tensor
 from distnn.ops.views import reshaped
+from distnn_kernels.formula import where
 
 Shape = tuple[int, ...]
 
@@ -34,7 +37,9 @@ def at_least_float32(input: Tensor) -> Tensor:
 
 def untracked(input: Tensor) -> Tensor:
     """For reading within an op. Unlike `detach`, it leaves a private layout as it is."""
-    return wrap(input._array, input._device)
+    result = wrap(input._array, input._device)
+    result._private = input._private
+    return result
 
 
 def check_floating(name: str, input: Tensor) -> None:
@@ -112,23 +117,24 @@ def mean_backward(grad: Tensor, needs: Any, shape: Shape, axes: Shape) -> tuple[
 def mean(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     input, axes = input if dtype is None else input.to(dtype), reduced_axes(input, dim)
     check_floating("mean", input)
-    shape = input._array.shape
-    sums = folded(at_least_float32(input), "sum", axes, keepdim)
-    result = sums.div_(reduced_count(shape, axes)).to(input.dtype)
-    return record(result, mean_backward, (input,), shape, axes)
+    return record(folded(input, "mean", axes, keepdim), mean_backward, (input,), input._array.shape, axes)
 
 
 def check_not_empty(input: Tensor, name: str, dim: Any, axes: Shape) -> None:
-    if any(input._array.shape[axis] == 0 for axis in axes):
+    if not input._array.size and not reduced_count(input._array.shape, axes):
         error = RuntimeError if dim is None or dim == () else IndexError
         raise error(f"{name}(): cannot reduce over an empty dimension (dim={dim}) of shape {list(input.shape)}")
+
+
+_IS_WINNER = Elementwise("max", lambda x, best: where((x == best) | ((x != x) & (best != best)), 1, 0))
+_SHARE = Elementwise("max", lambda share, winners: where(winners != 0, share, 0), same_op)
 
 
 def extreme_backward(grad: Tensor, needs: Any, input: Tensor, result: Tensor, axes: Shape) -> tuple[Tensor]:
     """Ties share the gradient evenly."""
     kept = reduced_shape(input._array.shape, axes, True)
-    winners = (input == reshaped(result, kept)) | input.isnan()
-    return (winners._choose(reshaped(grad, kept) / total(winners, axes, True), 0),)
+    winners = _IS_WINNER(at_least_float32(untracked(input)), reshaped(untracked(result), kept))
+    return (_SHARE(reshaped(grad, kept) / folded(winners, "sum", axes, True), winners),)
 
 
 def _extreme(name: str, input: Tensor, dim: Any, keepdim: bool) -> Tensor:
@@ -156,7 +162,9 @@ def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> 
 def _located(name: str, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     array, axes = input._array, reduced_axes(input, None if dim is None else axis_of(dim, input.ndim))
     check_not_empty(input, f"arg{name}", dim or 0, axes)
-    found = input._device.kernels.locate(*((array, name, axes[0]) if len(axes) == 1 else (array.reshape(-1), name, 0)))
+    kernels = input._device.kernels
+    rows, axis = (array, axes[0]) if len(axes) == 1 else (kernels.contiguous(array).reshape(-1), 0)
+    found = kernels.locate(rows, name, axis)
     return wrap(found.reshape(reduced_shape(array.shape, axes, keepdim)), input._device)
 
 
@@ -194,6 +202,7 @@ def _extreme_with_indices(name: str, input: Tensor, dim: int, keepdim: bool) -> 
 
 
 def _either_form(name: str, input: Tensor, dim: Any, keepdim: bool, other: Tensor | None) -> Any:
+    first_tensor(name, input, dim)
     if other is not None or isinstance(dim, Tensor):
         return (maximum if name == "max" else minimum)(input, dim if other is None else other)
     return _extreme(name, input, None, False) if dim is None else _extreme_with_indices(name, input, dim, keepdim)

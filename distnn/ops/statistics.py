@@ -29,13 +29,13 @@ ROOT_OF_SQUARES = Elementwise(
 )
 
 
-@fused("spread_and_mean")
-def _spread_and_mean(input: Tensor, axes: Shape, keepdim: bool, divisor: float, root: bool) -> tuple[Tensor, Tensor]:
+@fused("spread")
+def _spread(input: Tensor, axes: Shape, keepdim: bool, divisor: float, root: bool, with_mean: bool) -> Any:
     wide = at_least_float32(input)
     centre = mean(wide, axes, True)
     variance = total((wide - centre).square(), axes, keepdim) / divisor
-    spread = ROOT_OF_SQUARES(variance) if root else variance
-    return spread.to(input.dtype), (centre if keepdim else centre.squeeze(axes)).to(input.dtype)
+    spread = (ROOT_OF_SQUARES(variance) if root else variance).to(input.dtype)
+    return (spread, centre.reshape(spread.shape).to(input.dtype)) if with_mean else spread
 
 
 def _spread_op(name: str, root: bool, with_mean: bool) -> Any:
@@ -62,8 +62,7 @@ def _spread_op(name: str, root: bool, with_mean: bool) -> Any:
                 f"{name}(): degrees of freedom is <= 0: {count} elements with a correction of {correction}",
                 stacklevel=3,
             )
-        results = _spread_and_mean(input, axes, keepdim, float(max(0, count - correction)), root)
-        return results if with_mean else results[0]
+        return _spread(input, axes, keepdim, float(max(0, count - correction)), root, with_mean)
 
     spread.__name__ = spread.__qualname__ = name
     return op(method=not with_mean)(spread)

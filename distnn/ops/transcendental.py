@@ -1,10 +1,12 @@
-"""Exponentials, logarithms, trigonometry and the error function."""
+"""Exponentials, logarithms, trigonometry, and the error and gamma functions."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from distnn.core.tensor import Tensor
-from distnn.ops.elementwise import FLOAT_ONLY, NUMERIC, TO_FLOAT, Elementwise, binary_op, elementwise_op, unary_op
+from distnn.ops.elementwise import FLOAT_ONLY, NUMERIC, TO_FLOAT, Elementwise, elementwise_op, unary_op
+from distnn.ops.operands import both_tensors, checked_binary_op, either_tensor
 from distnn_kernels.formula import maximum, minimum, where
 
 _LN2, _LN10 = math.log(2), math.log(10)
@@ -34,7 +36,8 @@ def _over_squared_radius(top: Any, y: Any, x: Any) -> Any:
     return where(square == 0, 0, top / square)
 
 
-binary_op(
+checked_binary_op(
+    both_tensors,
     Elementwise(
         "atan2",
         lambda y, x: y.atan2(x),
@@ -57,7 +60,7 @@ _HUGE = 2.0**28  # 1 is lost beside its square
 
 def _log_of_sum_with_root(size: Any, excess: Any) -> Any:
     """log(1 + excess), where 1 + excess tends to 2 * size."""
-    return where(size > _HUGE, size, excess).log1p() + where(size > _HUGE, _LN2, 0)
+    return where(size > _HUGE, size - 1, excess).log1p() + where(size > _HUGE, _LN2, 0)
 
 
 def _asinh(x: Any) -> Any:
@@ -83,7 +86,7 @@ unary_op("erfc", lambda x: x.erfc(), lambda grad, x: grad * -_ERF_SLOPE * (-x * 
 
 
 def _erfinv(x: Any) -> Any:
-    """Winitzki's estimate, good to 0.2%, and two of Halley's steps, each of which triples the digits."""
+    """Winitzki's estimate, good to 0.2%, and two of Halley's steps with one more term of the inverse's series."""
     size = x.abs()
     spread = ((1 - size) * (1 + size)).log() / -0.147
     middle = 2 / (math.pi * 0.147) - spread * (0.147 / 2)
@@ -91,12 +94,47 @@ def _erfinv(x: Any) -> Any:
     y = where(middle > 0, spread / (root + middle), root - middle).sqrt()
     y = where(size < 0.05, size / _ERF_SLOPE, y)
     for _ in range(2):
-        step = where(size < 0.5, y.erf() - size, (1 - size) - y.erfc()) * (y * y).exp() / _ERF_SLOPE
-        y = y - step / (1 + y * step)
+        step = where(size < 0.75, y.erf() - size, (1 - size) - y.erfc()) * (y * y).exp() / _ERF_SLOPE
+        y = y - step / (1 + y * step) - (y * y + 1) / 3 * step * step * step
     return where(size == 1, math.inf, y).copysign(x)
 
 
 unary_op("erfinv", _erfinv, lambda grad, result: grad * (result * result).exp() / _ERF_SLOPE)
+
+
+_ASYMPTOTIC = 10  # from here on, the gamma function's asymptotic series are exact to float64
+_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)  # the even ones, from the second
+
+
+def _series(x: Any, coefficients: Sequence[float]) -> Any:
+    """The sum of coefficients[k - 1] / x**(2 k)."""
+    total: Any = 0
+    for coefficient in reversed(coefficients):
+        total = (total + coefficient) * (1 / (x * x))
+    return total
+
+
+def _digamma(x: Any) -> Any:
+    """Reflect a negative x, step up to where the series holds, and undo both."""
+    y = where(x < 0, 1 - x, x)
+    far = y + _ASYMPTOTIC
+    result = far.log() - 0.5 / far - _series(far, [number / (2 * k) for k, number in enumerate(_BERNOULLI, 1)])
+    result = result - sum(1 / (y + step) for step in range(_ASYMPTOTIC - 1, 0, -1)) - 1 / y
+    reflected = where(x == x.round(), math.nan, result - math.pi / (math.pi * where(x < 0, x - x.round(), 0.25)).tan())
+    return where(x < 0, reflected, result)
+
+
+def _trigamma(x: Any) -> Any:
+    y = where(x < 0, 1 - x, x)
+    far = y + _ASYMPTOTIC
+    result = (1 + 0.5 / far + _series(far, _BERNOULLI)) / far
+    result = result + sum(1 / ((y + step) * (y + step)) for step in range(_ASYMPTOTIC))
+    sine = (math.pi * where(x < 0, x - x.round(), 0.5)).sin()
+    return where(x < 0, math.pi**2 / (sine * sine) - result, result)
+
+
+unary_op("lgamma", lambda x: x.lgamma(), lambda grad, x: grad * _digamma(x))
+unary_op("digamma", _digamma, lambda grad, x: grad * _trigamma(x))
 
 
 def _log_of_added_powers(name: str, log_of_base: float) -> Any:
@@ -104,7 +142,8 @@ def _log_of_added_powers(name: str, log_of_base: float) -> Any:
         gap = where(a == b, 0, (a - b).abs())  # equal infinities have no difference
         return maximum(a, b) + (gap * -log_of_base).exp().log1p() * (1 / log_of_base)
 
-    return binary_op(
+    return checked_binary_op(
+        both_tensors,
         Elementwise(
             name,
             formula,
@@ -119,14 +158,15 @@ def _log_of_added_powers(name: str, log_of_base: float) -> Any:
 logaddexp = _log_of_added_powers("logaddexp", 1.0)
 _log_of_added_powers("logaddexp2", _LN2)
 
-xlogy = binary_op(
+xlogy = checked_binary_op(
+    either_tensor,
     Elementwise(
         "xlogy",
         lambda x, y: where((x == 0) & (y == y), 0, x * y.log()),
         lambda grad, x, y: where((x == 0) & (y <= 0), 0, grad * y.log()),
         lambda grad, x, y: grad * x / y,
         domain=TO_FLOAT,
-    )
+    ),
 )
 
 

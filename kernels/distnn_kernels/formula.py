@@ -51,7 +51,7 @@ class Operand:
 
     abs, copysign, fmod, sqrt = map(_forward, ["abs", "copysign", "fmod", "sqrt"])
     floor, ceil, round, trunc = map(_forward, ["floor", "ceil", "round", "trunc"])
-    exp, expm1, erf, erfc = map(_forward, ["exp", "expm1", "erf", "erfc"])
+    exp, expm1, erf, erfc, lgamma = map(_forward, ["exp", "expm1", "erf", "erfc", "lgamma"])
     log, log1p, log2, log10 = map(_forward, ["log", "log1p", "log2", "log10"])
     sinh, cosh, tanh = map(_forward, ["sinh", "cosh", "tanh"])
     sin, cos, tan = map(_forward, ["sin", "cos", "tan"])

@@ -6,6 +6,7 @@ from distnn_kernels.cpu.array_lists import *
 from distnn_kernels.cpu.arrays import *
 from distnn_kernels.cpu.convolution import *
 from distnn_kernels.cpu.ctc import *
+from distnn_kernels.cpu.extremes import *
 from distnn_kernels.cpu.fused import FUSED
 from distnn_kernels.cpu.indexing import *
 from distnn_kernels.cpu.mapping import *

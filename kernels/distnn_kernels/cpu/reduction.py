@@ -2,21 +2,22 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from distnn_kernels.cpu.jit import LANES, Pointer, Value, emitted, kernel
-from distnn_kernels.cpu.jit.simd import fold_lanes, lanes_below, load, store
-from distnn_kernels.cpu.mapping import copy
+from distnn_kernels.cpu.jit.simd import fold_lanes, lanes_below, load, splat, store
+from distnn_kernels.cpu.mapping import contiguous, copy, copy_into, elementwise
 from distnn_kernels.cpu.memory import empty
 from distnn_kernels.cpu.precision import NATIVE_FLOATS, widened
-from distnn_kernels.formula import maximum, minimum, where
+from distnn_kernels.formula import Formula, describe, maximum, minimum, where
 from distnn_kernels.layout import axis_order, ceil_div, dense_strides, is_dense
 
-__all__ = ["locate", "reduce"]
+__all__ = ["reduce"]
 
 _FOLDS: dict[str, tuple[Callable[[Any, Any], Any], float]] = {
     "sum": (lambda a, b: a + b, 0),
@@ -28,8 +29,12 @@ _GROUP = 4 * LANES  # four independent accumulators hide the latency of one
 _PIECE_ELEMENTS = 1 << 15  # a longer reduction is cut into pieces, for threads and for the cache
 
 
+def _itself(x: Any, centre: Any) -> Any:
+    return x
+
+
 @functools.cache
-def _kernel(name: str) -> kernel:
+def _kernel(name: str, term: Formula) -> kernel:
     fold, neutral = _FOLDS[name]
 
     @emitted
@@ -37,14 +42,21 @@ def _kernel(name: str) -> kernel:
         return like.address().constant(neutral, np.float64 if name == "sum" else like.dtype, LANES)
 
     @emitted
-    def combine(total: Value, more: Value) -> Value:
-        return fold(total, more.to(total.dtype))
+    def combine(total: Value, vector: Value, centre: Value) -> Value:
+        return fold(total, term(vector, centre).to(total.dtype))
+
+    @emitted
+    def merge(a: Value, b: Value) -> Value:
+        return fold(a, b)
 
     @emitted
     def across(total: Value) -> Value:
         return fold_lanes(total, fold)
 
-    def reduce_middle(start: int, stop: int, target: Pointer, x: Pointer, length: int, piece: int, inner: int) -> None:
+    def reduce_middle(
+        start: int, stop: int, target: Pointer, x: Pointer, centres: Pointer,
+        length: int, piece: int, inner: int, divisor: float,
+    ) -> None:  # fmt: skip
         """x[outer, length, inner] to target[outer, pieces, inner]. An item is one group of columns of one piece."""
         groups, pieces = (inner + _GROUP - 1) // _GROUP, (length + piece - 1) // piece
         place, group = divmod(start, groups)
@@ -54,23 +66,34 @@ def _kernel(name: str) -> kernel:
             source = x + ((outer * length + part * piece) * inner + column)
             a = b = c = d = begin(x)
             if inner == 1:
-                whole = count - count % _GROUP
+                whole, centre = count - count % _GROUP, splat(x, centres[outer] if centres else 0)
                 for i in range(0, whole, _GROUP):
-                    a, b = combine(a, load(source + i)), combine(b, load(source + i + LANES))
-                    c, d = combine(c, load(source + i + 2 * LANES)), combine(d, load(source + i + 3 * LANES))
+                    a, b = combine(a, load(source + i), centre), combine(b, load(source + i + LANES), centre)
+                    c = combine(c, load(source + i + 2 * LANES), centre)
+                    d = combine(d, load(source + i + 3 * LANES), centre)
                 for i in range(whole, count, LANES):
-                    a = where(lanes_below(count - i), combine(a, load(source + i, count - i)), a)
-                target[place] = across(combine(combine(a, b), combine(c, d)) if whole else a)
+                    a = where(lanes_below(count - i), combine(a, load(source + i, count - i), centre), a)
+                target[place] = across(merge(merge(a, b), merge(c, d)) if whole else a) / divisor
             else:
                 left, out = inner - column, target + (place * inner + column)
+                centre_a = centre_b = centre_c = centre_d = splat(x, 0)
+                if centres:
+                    own = centres + (outer * inner + column)
+                    centre_a, centre_b = load(own, left), load(own + LANES, left - LANES)
+                    centre_c, centre_d = (
+                        load(own + 2 * LANES, left - 2 * LANES),
+                        load(own + 3 * LANES, left - 3 * LANES),
+                    )
                 for _ in range(count):
-                    a = combine(a, load(source, left))
+                    a = combine(a, load(source, left), centre_a)
                     if left > LANES:
-                        b = combine(b, load(source + LANES, left - LANES))
+                        b = combine(b, load(source + LANES, left - LANES), centre_b)
                     if left > 2 * LANES:
-                        c = combine(c, load(source + 2 * LANES, left - 2 * LANES))
-                        d = combine(d, load(source + 3 * LANES, left - 3 * LANES))
+                        c = combine(c, load(source + 2 * LANES, left - 2 * LANES), centre_c)
+                        d = combine(d, load(source + 3 * LANES, left - 3 * LANES), centre_d)
                     source += inner
+                if divisor != 1:
+                    a, b, c, d = a / divisor, b / divisor, c / divisor, d / divisor
                 store(out, a, left)
                 store(out + LANES, b, left - LANES)
                 store(out + 2 * LANES, c, left - 2 * LANES)
@@ -81,17 +104,40 @@ def _kernel(name: str) -> kernel:
                 if part == pieces:
                     outer, part = outer + 1, 0
 
-    return kernel(reduce_middle, name)
+    return kernel(reduce_middle, name + describe(term, 2))
+
+
+_Shape = tuple[int, ...]
+
+
+class _Pass(NamedTuple):
+    """Folds one run of neighbouring axes, or pieces of it."""
+
+    run: Callable[..., None]
+    shape: _Shape
+    strides: _Shape | None
+    items: int
+    cycles: int
+    sizes: tuple[int, int, int, float]  # the kernel's last arguments
+
+
+class _Plan(NamedTuple):
+    passes: list[_Pass]
+    dense: _Shape | None  # the strides to copy the input to, if it has gaps
+    centre_shape: _Shape  # the first pass reads a centre for each of its results
+    centre_strides: _Shape
 
 
 @functools.lru_cache(4096)
-def _plan(name: str, dtype: np.dtype, shape: tuple[int, ...], strides: tuple[int, ...], axes: tuple[int, ...]) -> tuple:
-    """(kernel, strides to copy the input to or None, passes). Each pass folds one run of neighbouring axes."""
-    order = axis_order(shape, [strides])
-    dense = dense_strides(shape, order, dtype.itemsize)
-    sizes = list(shape)
-    passes: list[list[Any]] = []
-    order = [axis for axis in order if shape[axis] != 1]
+def _plan(
+    name: str, term: Formula, dtype: np.dtype, shape: _Shape, strides: _Shape, axes: _Shape, divisor: float | None
+) -> _Plan:
+    full_order = axis_order(shape, [strides])
+    dense = None if is_dense(shape, strides, dtype.itemsize) else dense_strides(shape, full_order, dtype.itemsize)
+    if name == "mean":
+        name, divisor = "sum", prod(shape[axis] for axis in axes)
+    sizes, centre_shape, passes = list(shape), shape, list[_Pass]()
+    order = [axis for axis in full_order if shape[axis] != 1]
     stop = len(order)
     while stop:
         start = stop
@@ -102,48 +148,62 @@ def _plan(name: str, dtype: np.dtype, shape: tuple[int, ...], strides: tuple[int
         )
         for axis in order[start:stop]:
             sizes[axis] = 1
+        centre_shape = centre_shape if passes else tuple(sizes)
         while length > 1:
             piece = max(128, _PIECE_ELEMENTS // inner)
-            pieces = ceil_div(length, piece)
+            pieces, run = ceil_div(length, piece), _kernel(name, _itself if passes else term)[dtype]
             items, cycles = outer * pieces * ceil_div(inner, _GROUP), outer * (length * inner // 6 + 10)
-            passes.append([(outer * pieces * inner,), None, items, cycles, length, piece, inner])
+            passes.append(_Pass(run, (outer * pieces * inner,), None, items, cycles, (length, piece, inner, 1.0)))
             length = pieces
         stop = min(start, stop - 1)
     if passes:
-        full_order = [axis for axis in range(len(shape)) if shape[axis] == 1] + order
         kept = [axis for axis in order if axis not in axes]
-        passes[-1][:2] = (
-            tuple(sizes),
-            None if kept == sorted(kept) else dense_strides(sizes, full_order, dtype.itemsize),
+        passes[-1] = passes[-1]._replace(
+            shape=tuple(sizes),
+            strides=None if kept == sorted(kept) else dense_strides(sizes, full_order, dtype.itemsize),
+            sizes=(*passes[-1].sizes[:3], 1.0 if divisor is None else float(divisor)),
         )
-    return _kernel(name)[dtype], None if is_dense(shape, strides, dtype.itemsize) else dense, passes
+    return _Plan(passes, dense, centre_shape, dense_strides(centre_shape, full_order, dtype.itemsize))
 
 
-def reduce(x: np.ndarray, name: str, axes: tuple[int, ...]) -> np.ndarray:
-    """The "sum", "prod", "max" or "min" over `axes`, which stay, with size one, in a contiguous result."""
-    dtype = x.dtype
-    if dtype not in NATIVE_FLOATS or not x.size:
+def reduce(x: np.ndarray, name: str, axes: _Shape) -> np.ndarray:
+    """The "sum", "mean", "prod", "max" or "min" over `axes`, which stay, with size one, in a contiguous result."""
+    if x.dtype not in NATIVE_FLOATS or not x.size:
         return _other_reduce(x, name, axes)
-    run, dense, passes = _plan(name, dtype, x.shape, x.strides, axes)
+    return reduce_terms(x, name, axes, _itself)
+
+
+def reduce_terms(
+    x: np.ndarray, name: str, axes: _Shape, term: Formula, centres: Any = None, divisor: float | None = None
+) -> np.ndarray:
+    """`reduce` of `term(x, centres)`, over `divisor`, without an array for the terms.
+
+    `x` is float32 or float64 and not empty. `centres`, if given, have the result's shape and dtype.
+    """
+    dtype = x.dtype
+    passes, dense, centre_shape, centre_strides = _plan(name, term, dtype, x.shape, x.strides, axes, divisor)
     if not passes:
-        return copy(x)
+        terms = elementwise(term, dtype, (x, 0.0 if centres is None else centres), dtype)
+        return contiguous(terms if divisor is None else elementwise(operator.truediv, dtype, (terms, divisor), dtype))
     if dense:
         x = copy(x, None, dense)
-    for shape, strides, items, cycles, length, piece, inner in passes:
+    if centres is not None and (centres.shape, centres.strides) != (centre_shape, centre_strides):
+        given, centres = centres, empty(centre_shape, dtype, centre_strides)
+        copy_into(centres, given)
+    for run, shape, strides, items, cycles, sizes in passes:
         source, x = x, empty(shape, dtype, strides)
-        run(items, cycles, x, source, length, piece, inner)
+        run(items, cycles, x, source, centres, *sizes)
+        centres = None
     return copy(x) if strides else x
 
 
+_NUMPY_FOLDS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
 @widened
-def _other_reduce(x: np.ndarray, name: str, axes: tuple[int, ...]) -> np.ndarray:
+def _other_reduce(x: np.ndarray, name: str, axes: _Shape) -> np.ndarray:
     if x.dtype in NATIVE_FLOATS and x.size:
         return reduce(x, name, axes)
-    fold = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}[name]
-    return np.asarray(fold.reduce(x, axes, x.dtype, keepdims=True), order="C")
-
-
-@widened
-def locate(x: np.ndarray, name: str, axis: int) -> np.ndarray:
-    """The index of the first "max" or "min" along an axis, which stays with size one. NaN wins."""
-    return np.asarray((x.argmax if name == "max" else x.argmin)(axis, keepdims=True), np.int64, order="C")
+    if name == "mean":  # of nothing
+        return np.full_like(_other_reduce(x, "sum", axes), np.nan)
+    return np.asarray(_NUMPY_FOLDS[name].reduce(x, axes, x.dtype, keepdims=True), order="C")

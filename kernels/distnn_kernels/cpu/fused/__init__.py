@@ -5,6 +5,10 @@ from distnn_kernels.cpu.fused import (
     cross_entropy,
     embedding_bag,
     recurrent,
+    scans,
+    searching,
+    selection,
+    statistics,
 )
 
 FUSED = {
@@ -12,4 +16,8 @@ FUSED = {
     **cross_entropy.KERNELS,
     **embedding_bag.KERNELS,
     **recurrent.KERNELS,
+    **scans.KERNELS,
+    **searching.KERNELS,
+    **selection.KERNELS,
+    **statistics.KERNELS,
 }

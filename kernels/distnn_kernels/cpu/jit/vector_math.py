@@ -3,11 +3,15 @@
 Numba's wheel has no vector math library, so each is a range reduction and a polynomial.
 """
 
+import decimal
+import fractions
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 
 from distnn_kernels.formula import where
 
@@ -87,7 +91,8 @@ def tanh(x: Any) -> Any:
     return (growth / (growth + 2)).copysign(x)
 
 
-def log(x: Any) -> Any:
+def _split_logarithm(x: Any) -> tuple[Any, Any, Any]:
+    """(n, f, small) such that log(x) = n * log(2) + f + small, for a positive, finite x."""
     info, integers = np.finfo(x.dtype), _pick(x, np.int32, np.int64)
     denormal = x < float(info.tiny)
     bits = where(denormal, x * 2.0**info.nmant, x).view(integers)
@@ -98,8 +103,45 @@ def log(x: Any) -> Any:
     # log(1 + f) = 2 atanh(s), and 2 s = f - s f
     s = f / (2 + f)
     tail = s * s * polynomial(s * s, [2 / (2 * order + 3) for order in range(_pick(x, 4, 10))])
-    result = steps.multiply_add(_LN2_HIGH, f + steps.multiply_add(_LN2_LOW, s * (tail - f)))
+    return steps, f, s * (tail - f)
+
+
+def _logarithm_or_limit(x: Any, result: Any) -> Any:
     return where((x > 0) & (x < math.inf), result, where(x == 0, -math.inf, where(x < 0, math.nan, x)))
+
+
+def log(x: Any) -> Any:
+    steps, f, small = _split_logarithm(x)
+    return _logarithm_or_limit(x, steps.multiply_add(_LN2_HIGH, f + steps.multiply_add(_LN2_LOW, small)))
+
+
+def log2(x: Any) -> Any:
+    steps, f, small = _split_logarithm(x)
+    return _logarithm_or_limit(x, (f + small).multiply_add(math.log2(math.e), steps))
+
+
+def _libm(name: str, *operands: Any) -> Any:
+    from distnn_kernels.cpu.jit.values import call_libm  # that module imports this one
+
+    return call_libm(name, operands)
+
+
+def log10(x: Any) -> Any:
+    """Powers of ten must come out whole, which takes more digits than the dtype has."""
+    return (log(x.to(np.float64)) * math.log10(math.e)).to(x.dtype) if x.dtype == np.float32 else _libm("log10", x)
+
+
+def power(base: Any, exponent: Any) -> Any:
+    """The exponential magnifies the logarithm's error, so float32 works in float64, and float64 calls libm."""
+    if base.dtype != np.float32:
+        return _libm("pow", base, exponent)
+    size = base.abs()
+    wide = log(size.to(np.float64)) * exponent.to(np.float64)
+    result = where((exponent == 0) | (size == 1), 1, exp(wide).to(np.float32))
+    is_whole = exponent.trunc() == exponent
+    is_odd = is_whole & ((exponent * 0.5).trunc() * 2 != exponent)
+    has_no_root = (base < 0) & (size < math.inf) & ~is_whole
+    return where(has_no_root, math.nan, where(is_odd, result.copysign(base), result))
 
 
 def log1p(x: Any) -> Any:
@@ -120,6 +162,136 @@ def erf(x: Any) -> Any:
     return where(size < 1, near, (1 - exp(log_erfc)).copysign(x))
 
 
+_ERFC_OFFSET = 2
+
+
+@functools.cache
+def _scaled_erfc(t: float) -> float:
+    """erfc(x) * exp(x**2) / t, where t = 1 / (x + _ERFC_OFFSET): nearly a straight line."""
+    x = 1 / t - _ERFC_OFFSET
+    return float(decimal.Decimal(math.erfc(x)) * (decimal.Decimal(x) ** 2).exp()) / t
+
+
+def erfc(x: Any) -> Any:
+    size = where(x.abs() > _pick(x, 11, 28), _pick(x, 11, 28), x.abs())
+    t = 1 / (size + _ERFC_OFFSET)
+    scaled = t * fitted(t, _scaled_erfc, 1 / (_pick(x, 10.1, 26.5) + _ERFC_OFFSET), 1 / _ERFC_OFFSET, _pick(x, 9, 25))
+    # `head` has so few bits that its square is exact; the rest of x**2 is small enough for a short series.
+    grid = _pick(x, 2.0**8, 2.0**20)
+    head = (size * grid).round() * (1 / grid)
+    rest = polynomial((head - size) * (head + size), [1 / math.factorial(order) for order in range(5)])
+    upper = scaled * rest * exp(-head * head)
+    return where(x == 0, 1, where(x < 0, 2 - upper, upper))
+
+
+# Past this, exp(-x) is lost beside exp(x), which may overflow although its half does not.
+_ONE_SIDED = 40
+
+
+def _hyperbolic(x: Any, from_expm1: Callable[[Any], Any]) -> Any:
+    size = x.abs()
+    growth = expm1(where(size > _ONE_SIDED, size * 0.5, size))
+    return where(size > _ONE_SIDED, (growth * 0.5 + 0.5) * (growth + 1), from_expm1(growth))
+
+
+def sinh(x: Any) -> Any:
+    return _hyperbolic(x, lambda growth: 0.5 * (growth + growth / (growth + 1))).copysign(x)
+
+
+def cosh(x: Any) -> Any:
+    return _hyperbolic(x, lambda growth: 0.5 * (growth + 1) + 0.5 / (growth + 1))
+
+
+_MOST_REDUCIBLE = 2.0**20
+
+
+def _quarter_turn_parts() -> list[float]:
+    """pi / 2 as a sum. Each part has 33 bits, so that its product with a 20-bit count is exact."""
+    rest, parts = fractions.Fraction("1.57079632679489661923132169163975144209858469968755291"), []
+    for _ in range(4):
+        unit = fractions.Fraction(2) ** (math.frexp(rest)[1] - 33)
+        parts.append(float(rest // unit * unit))
+        rest %= unit
+    return parts
+
+
+def _periodic(name: str, x: Any, from_quadrant: Callable[[Any, Any, Any], Any]) -> Any:
+    """`from_quadrant(n, sin(r), cos(r))`, where |x| = n * pi / 2 + r. A vector with a huge lane also calls libm."""
+    from distnn_kernels.cpu.jit.values import Variable  # that module imports this one
+
+    size, rounder = x.abs(), x.constant(1.5 * 2.0 ** np.finfo(x.dtype).nmant)
+    shifted = size.multiply_add(2 / math.pi, rounder)
+    turns, rest = (shifted - rounder).to(np.float64), size.to(np.float64)
+    for part in _quarter_turn_parts()[: _pick(x, 3, 4)]:
+        rest = turns.multiply_add(-part, rest)
+    rest = rest.to(x.dtype)
+    square = rest * rest
+    series = [(-1) ** (order // 2) / math.factorial(order) for order in range(_pick(x, 11, 18))]
+    sine = (rest * square).multiply_add(polynomial(square, series[3::2]), rest)
+    result = Variable(from_quadrant(shifted.view(_pick(x, np.int32, np.int64)), sine, polynomial(square, series[::2])))
+    is_huge = size > _MOST_REDUCIBLE
+    with x.builder.if_then((lane_bits(is_huge) != 0).code, likely=False):
+        result.set(where(is_huge, _libm(name, size), result.get()))
+    return result.get()
+
+
+def lane_bits(mask: Any) -> Any:
+    """A mask's lanes as the bits of an int64."""
+    builder = mask.builder
+    packed = builder.bitcast(mask.code, ir.IntType(mask.lanes or 1))
+    return type(mask)(builder, builder.zext(packed, ir.IntType(64)), np.dtype(np.int64))
+
+
+def _sine_in_quadrant(quadrant: Any, sine: Any, cosine: Any) -> Any:
+    size = where(quadrant & 1, cosine, sine)
+    return where(quadrant & 2, -size, size)
+
+
+def _has_sign(x: Any) -> Any:
+    return x.view(_pick(x, np.int32, np.int64)) < 0
+
+
+def _odd(x: Any, of_size: Any) -> Any:
+    return where(_has_sign(x), -of_size, of_size)
+
+
+def sin(x: Any) -> Any:
+    return _odd(x, _periodic("sin", x, _sine_in_quadrant))
+
+
+def cos(x: Any) -> Any:
+    return _periodic("cos", x, lambda quadrant, sine, cosine: _sine_in_quadrant(quadrant + 1, sine, cosine))
+
+
+def tan(x: Any) -> Any:
+    def ratio(quadrant: Any, sine: Any, cosine: Any) -> Any:
+        return where(quadrant & 1, -cosine, sine) / where(quadrant & 1, sine, cosine)
+
+    return _odd(x, _periodic("tan", x, ratio))
+
+
+def atan2(y: Any, x: Any) -> Any:
+    rise, run = y.abs(), x.abs()
+    is_steep = rise > run
+    slope = where(rise == run, where(rise == 0, 0, 1), where(is_steep, run, rise) / where(is_steep, rise, run))
+    factor = fitted(slope * slope, lambda square: math.atan(square**0.5) / square**0.5, 0, 1, _pick(x, 9, 20))
+    angle = where(slope < _pick(x, 2.0**-12, 2.0**-27), slope, slope * factor)
+    angle = where(is_steep, math.pi / 2 - angle, angle)
+    return where(_has_sign(x), math.pi - angle, angle).copysign(y)
+
+
+def atan(x: Any) -> Any:
+    return atan2(x, x.constant(1))
+
+
+def asin(x: Any) -> Any:
+    return atan2(x, ((1 - x) * (1 + x)).sqrt())
+
+
+def acos(x: Any) -> Any:
+    return atan2(((1 - x) * (1 + x)).sqrt(), x)
+
+
 def _mix(bits: Any) -> Any:
     """Chris Wellons's `lowbias32` integer hash."""
     bits = (bits ^ (bits >> 16)) * 0x7FEB352D
@@ -134,6 +306,12 @@ def uniform(position: Any, key: Any) -> Any:
     return (bits >> 8).to(np.int32).to(np.float32) * 2.0**-24
 
 
-FUNCTIONS: dict[str, Callable[..., Any]] = {
-    function.__name__: function for function in (exp, expm1, tanh, log, log1p, erf)
+FUNCTIONS: dict[str, Callable[..., Any]] = {"pow": power} | {
+    function.__name__: function
+    for family in (
+        (exp, expm1, sinh, cosh, tanh, erf, erfc),
+        (log, log2, log10, log1p),
+        (sin, cos, tan, asin, acos, atan, atan2),
+    )
+    for function in family
 }
