@@ -35,6 +35,9 @@ def of_pairs(name, count, *shape):
 
 CASES = [
     against_classes("cross_entropy", 32, 10),
+    against_classes("cross_entropy", 128, 10),
+    against_classes("cross_entropy", 5000, 7),
+    against_classes("cross_entropy", 1000, 65),
     against_classes("cross_entropy", 777, 3001),
     against_classes("cross_entropy", 4, 3, 128, 128),
     against_classes("cross_entropy", 4, 21, 77, 77),

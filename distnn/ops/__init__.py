@@ -21,6 +21,7 @@ from distnn.ops import (
     normalization,
     operands,
     ordering,
+    pair_distances,
     pooling,
     printing,
     products,

@@ -4,12 +4,18 @@ from distnn.autograd.fusion import fused
 from distnn.autograd.modes import mode
 from distnn.core import dtypes
 from distnn.core.tensor import Tensor, common_device, same_dtype
-from distnn.nn.functional.loss_reduction import checked_reduction, reduced
+from distnn.nn.functional.loss_reduction import Loss, checked_reduction, reduced
 from distnn.ops.autocasting import autocasts_to_float32, call_cast
 
 __all__ = ["cross_entropy", "nll_loss"]
 
 _INT64 = dtypes.int64.numpy
+_SURPRISE = Loss(
+    "cross_entropy",
+    lambda log_odds, chance, scale: -log_odds * chance * scale,
+    lambda grad, chance, scale: -grad * chance * scale,
+    lambda grad, log_odds, scale: -grad * log_odds * scale,
+)
 
 
 def _along_classes(weight: Tensor, like: Tensor) -> Tensor:
@@ -132,5 +138,11 @@ def cross_entropy(
     axis = min(1, input.ndim - 1)
     if label_smoothing:
         target = target * (1 - label_smoothing) + label_smoothing / input.shape[axis]
-    terms = input.log_softmax(axis) * (target if weight is None else target * _along_classes(weight, input))
-    return reduced(-terms.sum(axis), reduction)
+    if weight is not None:
+        target = target * _along_classes(weight, input)
+    if reduction == "none":
+        return _SURPRISE(input.log_softmax(axis), target, 1.0).sum(axis)
+    # The mean is over samples, each of which has a term for every class.
+    return _SURPRISE.reduced(
+        reduction, input.log_softmax(axis), target, input.shape[axis] if reduction == "mean" else 1
+    )

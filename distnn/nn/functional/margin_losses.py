@@ -6,11 +6,11 @@ from typing import Any
 
 from distnn.core import dtypes
 from distnn.core.tensor import Tensor, common_device
-from distnn.nn.functional.distances import pairwise_distance
-from distnn.nn.functional.loss_reduction import checked_reduction, reduced
+from distnn.nn.functional.loss_reduction import Loss, checked_reduction, reduced
 from distnn.ops.autocasting import autocasts_to_float32
 from distnn.ops.creation import arange
-from distnn.ops.elementwise import NUMERIC, Elementwise
+from distnn.ops.elementwise import NUMERIC
+from distnn.ops.pair_distances import pairwise_distance
 from distnn_kernels.formula import maximum, where
 
 __all__ = [
@@ -30,7 +30,7 @@ def _shortfall(first: Any, second: Any, sign: Any, margin: Any) -> Any:
     return sign * (second - first) + margin
 
 
-_RANKING = Elementwise(
+_RANKING = Loss(
     "margin_ranking_loss",
     lambda a, b, sign, margin: maximum(_shortfall(a, b, sign, margin), 0),
     lambda grad, a, b, sign, margin: where(_shortfall(a, b, sign, margin) >= 0, -grad * sign, 0),
@@ -38,12 +38,12 @@ _RANKING = Elementwise(
     lambda grad, a, b, sign, margin: where(_shortfall(a, b, sign, margin) >= 0, grad * (b - a), 0),
     domain=NUMERIC,
 )
-_HINGE = Elementwise(
+_HINGE = Loss(
     "hinge_embedding_loss",
     lambda x, sign, margin: where(sign != 1, maximum(margin - x, 0), 0) + where(sign != -1, x, 0),
     lambda grad, x, sign, margin: where(sign != -1, grad, 0) - where((sign != 1) & (x <= margin), grad, 0),
 )
-_COSINE_HINGE = Elementwise(
+_COSINE_HINGE = Loss(
     "cosine_embedding_loss",
     lambda cosine, sign, margin: where(sign == 1, 1 - cosine, where(sign == -1, maximum(cosine - margin, 0), 0)),
     lambda grad, cosine, sign, margin: where(sign == 1, -grad, where((sign == -1) & (cosine >= margin), grad, 0)),
@@ -70,7 +70,7 @@ def margin_ranking_loss(
     """Two scores (*), and a target (*) of 1 where the first should be higher or -1 where the second should."""
     reduction = checked_reduction(size_average, reduce, reduction)
     _check_ranks("margin_ranking_loss", input1=input1, input2=input2, target=target)
-    return reduced(_RANKING(input1, input2, target, float(margin)), reduction)
+    return _RANKING.reduced(reduction, input1, input2, target, float(margin))
 
 
 @autocasts_to_float32
@@ -86,7 +86,7 @@ def hinge_embedding_loss(
     reduction = checked_reduction(size_average, reduce, reduction)
     common_device(input, target)
     signs = target.to(input.dtype) if input.is_floating_point() else target
-    return reduced(_HINGE(input, signs, float(margin)), reduction)
+    return _HINGE.reduced(reduction, input, signs, float(margin))
 
 
 @autocasts_to_float32
@@ -109,7 +109,7 @@ def cosine_embedding_loss(
         )
     first, second = ((x * x).sum(-1) + _LEAST_SQUARED_NORM for x in (input1, input2))
     cosine = (input1 * input2).sum(-1) / (first * second).sqrt()
-    return reduced(_COSINE_HINGE(cosine, target.to(cosine.dtype), float(margin)), reduction)
+    return _COSINE_HINGE.reduced(reduction, cosine, target.to(cosine.dtype), float(margin))
 
 
 def check_triplet_margin(margin: float) -> None:
@@ -138,7 +138,7 @@ def triplet_margin_with_distance_loss(
     near, far = distance(anchor, positive), distance(anchor, negative)
     if swap:
         far = far.minimum(distance(positive, negative))
-    return reduced(_RANKING(far, near, 1.0, float(margin)), reduction)
+    return _RANKING.reduced(reduction, far, near, 1.0, float(margin))
 
 
 @autocasts_to_float32
@@ -176,8 +176,9 @@ def _as_score_rows(input: Tensor, target: Tensor) -> Tensor:
 
 
 def _check_classes(target: Tensor, least: int, classes: int) -> None:
-    if len(strays := target[(target < least) | (target >= classes)]):
-        raise RuntimeError(f"target {strays[0].item()} is out of range for {classes} classes")
+    for extreme in (target.amin().item(), target.amax().item()) if target.numel() else ():
+        if not least <= extreme < classes:
+            raise RuntimeError(f"target {extreme} is out of range for {classes} classes")
 
 
 def check_multi_margin(p: int, weight: Tensor | None) -> None:

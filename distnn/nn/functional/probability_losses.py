@@ -6,9 +6,9 @@ from typing import Any
 
 from distnn.core.size import broadcast
 from distnn.core.tensor import Tensor, common_device, same_dtype
-from distnn.nn.functional.loss_reduction import checked_reduction, reduced
+from distnn.nn.functional.loss_reduction import Loss, checked_reduction, reduced
 from distnn.ops.autocasting import autocasts_to_float32
-from distnn.ops.elementwise import FLOAT_ONLY, Elementwise
+from distnn.ops.elementwise import FLOAT_ONLY
 from distnn_kernels.formula import maximum, where
 
 __all__ = [
@@ -33,7 +33,7 @@ def _binary_entropy(p: Any, y: Any) -> Any:
     return where(_is_probability(p) & _is_probability(y), loss, math.nan)
 
 
-_BINARY_ENTROPY = Elementwise(
+_BINARY_ENTROPY = Loss(
     "binary_cross_entropy",
     _binary_entropy,
     lambda grad, p, y: grad * (p - y) / maximum((1 - p) * p, _LEAST_VARIANCE),
@@ -56,14 +56,14 @@ def _sigmoid(x: Any) -> Any:
     return where(x < 0, decay, 1) / (1 + decay)
 
 
-_LOGIT_ENTROPY = Elementwise(
+_LOGIT_ENTROPY = Loss(
     "binary_cross_entropy_with_logits",
     lambda x, y: where(x < 0, -y * x, (1 - y) * x) + _decay(x).log1p(),
     lambda grad, x, y: grad * (_sigmoid(x) - y),
     lambda grad, x: -grad * x,
     domain=FLOAT_ONLY,
 )
-_BALANCED_LOGIT_ENTROPY = Elementwise(
+_BALANCED_LOGIT_ENTROPY = Loss(
     "binary_cross_entropy_with_logits",
     lambda x, y, boost: (1 - y) * _softplus(x) + boost * y * _softplus(-x),
     lambda grad, x, y, boost: grad * ((1 - y + boost * y) * _sigmoid(x) - boost * y),
@@ -71,7 +71,7 @@ _BALANCED_LOGIT_ENTROPY = Elementwise(
     lambda grad, x, y: grad * y * _softplus(-x),
     domain=FLOAT_ONLY,
 )
-_SOFT_MARGIN = Elementwise(
+_SOFT_MARGIN = Loss(
     "soft_margin_loss",
     lambda x, y: _softplus(-x * y),
     lambda grad, x, y: -grad * y * _sigmoid(-x * y),
@@ -111,8 +111,7 @@ def binary_cross_entropy(
     reduction = checked_reduction(size_average, reduce, reduction)
     _check_binary(input, target, weight)
     same_dtype("binary_cross_entropy", input, target)
-    losses = _BINARY_ENTROPY(input, target)
-    loss = reduced(losses if weight is None else losses * weight, reduction)
+    loss = _BINARY_ENTROPY.weighted(weight, reduction, input, target)
     if math.isnan((loss.detach().sum() if reduction == "none" else loss).item()):
         for name, values in (("input", input.detach()), ("target", target.detach())):
             if len(strays := values[~_is_probability(values)]):
@@ -133,8 +132,9 @@ def binary_cross_entropy_with_logits(
     """Logits (*) against probabilities (*). `pos_weight` scales the term of the positive examples."""
     reduction = checked_reduction(size_average, reduce, reduction)
     _check_binary(input, target, weight, pos_weight)
-    losses = _LOGIT_ENTROPY(input, target) if pos_weight is None else _BALANCED_LOGIT_ENTROPY(input, target, pos_weight)
-    return reduced(losses if weight is None else losses * weight, reduction)
+    if pos_weight is None:
+        return _LOGIT_ENTROPY.weighted(weight, reduction, input, target)
+    return _BALANCED_LOGIT_ENTROPY.weighted(weight, reduction, input, target, pos_weight)
 
 
 @autocasts_to_float32
@@ -145,7 +145,7 @@ def soft_margin_loss(
     reduction = checked_reduction(size_average, reduce, reduction)
     common_device(input, target)
     _check_fits(input, target=target)
-    return reduced(_SOFT_MARGIN(input, target), reduction)
+    return _SOFT_MARGIN.reduced(reduction, input, target)
 
 
 def multilabel_soft_margin_loss(
@@ -162,13 +162,13 @@ def multilabel_soft_margin_loss(
     return reduced((losses if weight is None else losses * weight).mean(input.ndim - 1), reduction)
 
 
-_DIVERGENCE = Elementwise(
+_DIVERGENCE = Loss(
     "kl_div",
     lambda x, p: p * (where(p == 0, 1, p).log() - x),
     lambda grad, p: -grad * p,
     lambda grad, x, p: grad * (where(p == 0, 1, p).log() + 1 - x),
 )
-_DIVERGENCE_OF_LOGS = Elementwise(
+_DIVERGENCE_OF_LOGS = Loss(
     "kl_div",
     lambda x, y: y.exp() * (y - x),
     lambda grad, y: -grad * y.exp(),
@@ -196,5 +196,5 @@ def kl_div(
         warnings.warn("reduction='mean' divides by all elements; the KL divergence is 'batchmean'.", stacklevel=3)
     by_batch = reduction == "batchmean"
     reduction = checked_reduction(size_average, reduce, "sum" if by_batch else reduction)
-    loss = reduced((_DIVERGENCE_OF_LOGS if log_target else _DIVERGENCE)(input, target), reduction)
+    loss = (_DIVERGENCE_OF_LOGS if log_target else _DIVERGENCE).reduced(reduction, input, target)
     return loss / len(input) if by_batch and input.ndim else loss

@@ -5,24 +5,24 @@ import warnings
 from typing import Any
 
 from distnn.core.tensor import Tensor, common_device
-from distnn.nn.functional.distances import floored
-from distnn.nn.functional.loss_reduction import checked_reduction, reduced
+from distnn.nn.functional.loss_reduction import Loss, checked_reduction, reduced
 from distnn.ops.autocasting import autocasts_to_float32
 from distnn.ops.elementwise import FLOAT_ONLY, NUMERIC, TO_FLOAT, Elementwise
+from distnn.ops.pair_distances import floored
 from distnn_kernels.formula import where
 
 __all__ = ["gaussian_nll_loss", "huber_loss", "l1_loss", "mse_loss", "poisson_nll_loss", "smooth_l1_loss"]
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
-_SQUARED_ERROR = Elementwise(
+_SQUARED_ERROR = Loss(
     "mse_loss",
     lambda x, y: (x - y) * (x - y),
     lambda grad, x, y: 2 * (x - y) * grad,
     lambda grad, x, y: 2 * (y - x) * grad,
     domain=FLOAT_ONLY,
 )
-_ABSOLUTE_ERROR = Elementwise(
+_ABSOLUTE_ERROR = Loss(
     "l1_loss",
     lambda x, y: (x - y).abs(),
     lambda grad, x, y: where(x > y, grad, where(x < y, -grad, 0)),
@@ -40,7 +40,7 @@ def _huber(x: Any, y: Any, bend: Any, scale: Any) -> Any:
     return scale * where(size < bend, 0.5 * size * size, bend * (size - 0.5 * bend))
 
 
-_HUBER = Elementwise(
+_HUBER = Loss(
     "huber_loss",
     _huber,
     lambda grad, x, y, bend, scale: _clipped(x - y, bend) * scale * grad,
@@ -61,11 +61,12 @@ def _check_sizes(input: Tensor, target: Tensor, weight: Tensor | None = None) ->
         raise ValueError(f"weight must have the input's size {list(input.shape)}, but has {list(weight.shape)}")
 
 
-def _reduced_with_weights(errors: Tensor, weight: Tensor | None, reduction: str) -> Tensor:
+def _reduced_with_weights(loss: Loss, input: Tensor, target: Tensor, weight: Tensor | None, reduction: str) -> Tensor:
     """A mean divides by the sum of the weights."""
     if weight is None:
-        return reduced(errors, reduction)
-    return (errors * weight).sum() / weight.sum() if reduction == "mean" else reduced(errors * weight, reduction)
+        return loss.reduced(reduction, input, target)
+    errors = loss(input, target) * weight
+    return errors.sum() / weight.sum() if reduction == "mean" else reduced(errors, reduction)
 
 
 @autocasts_to_float32
@@ -80,7 +81,7 @@ def mse_loss(
     """The squared error."""
     reduction = checked_reduction(size_average, reduce, reduction)
     _check_sizes(input, target, weight)
-    return _reduced_with_weights(_SQUARED_ERROR(input, target), weight, reduction)
+    return _reduced_with_weights(_SQUARED_ERROR, input, target, weight, reduction)
 
 
 @autocasts_to_float32
@@ -95,7 +96,7 @@ def l1_loss(
     """The absolute error."""
     reduction = checked_reduction(size_average, reduce, reduction)
     _check_sizes(input, target, weight)
-    return _reduced_with_weights(_ABSOLUTE_ERROR(input, target), weight, reduction)
+    return _reduced_with_weights(_ABSOLUTE_ERROR, input, target, weight, reduction)
 
 
 @autocasts_to_float32
@@ -112,8 +113,9 @@ def smooth_l1_loss(
     _check_sizes(input, target)
     if beta < 0:
         raise RuntimeError(f"smooth_l1_loss does not support negative values for beta, but got {beta}")
-    errors = _HUBER(input, target, float(beta), 1 / float(beta)) if beta else _ABSOLUTE_ERROR(input, target)
-    return reduced(errors, reduction)
+    if not beta:
+        return _ABSOLUTE_ERROR.reduced(reduction, input, target)
+    return _HUBER.reduced(reduction, input, target, float(beta), 1 / float(beta))
 
 
 @autocasts_to_float32
@@ -125,18 +127,17 @@ def huber_loss(
     _check_sizes(input, target, weight)
     if delta <= 0:
         raise RuntimeError(f"huber_loss does not support non-positive values for delta, but got {delta}")
-    errors = _HUBER(input, target, float(delta), 1.0)
-    return reduced(errors if weight is None else errors * weight, reduction)
+    return _HUBER.weighted(weight, reduction, input, target, float(delta), 1.0)
 
 
-_POISSON_OF_LOG_RATE = Elementwise(
+_POISSON_OF_LOG_RATE = Loss(
     "poisson_nll_loss",
     lambda x, count: x.exp() - count * x,
     lambda grad, x, count: grad * (x.exp() - count),
     lambda grad, x: -grad * x,
     domain=TO_FLOAT,
 )
-_POISSON_OF_RATE = Elementwise(
+_POISSON_OF_RATE = Loss(
     "poisson_nll_loss",
     lambda x, count, eps: x - count * (x + eps).log(),
     lambda grad, x, count, eps: grad * (1 - count / (x + eps)),
@@ -164,15 +165,17 @@ def poisson_nll_loss(
 ) -> Tensor:
     """Of counts, given rates or their logarithms. `full` adds Stirling's estimate of log(target!)."""
     reduction = checked_reduction(size_average, reduce, reduction)
-    losses = _POISSON_OF_LOG_RATE(input, target) if log_input else _POISSON_OF_RATE(input, target, eps)
-    return reduced(losses + _STIRLING(target) if full else losses, reduction)
+    loss, operands = (_POISSON_OF_LOG_RATE, (target,)) if log_input else (_POISSON_OF_RATE, (target, eps))
+    if full:
+        return reduced(loss(input, *operands) + _STIRLING(target), reduction)
+    return loss.reduced(reduction, input, *operands)
 
 
 def _gaussian(x: Any, y: Any, variance: Any, offset: Any) -> Any:
     return 0.5 * (variance.log() + (x - y) * (x - y) / variance) + offset
 
 
-_GAUSSIAN = Elementwise(
+_GAUSSIAN = Loss(
     "gaussian_nll_loss",
     _gaussian,
     lambda grad, x, y, variance: grad * (x - y) / variance,
@@ -206,4 +209,4 @@ def gaussian_nll_loss(
     else:
         var = max(var, eps)
     reduction = checked_reduction(None, None, reduction)
-    return reduced(_GAUSSIAN(input, target, var, _HALF_LOG_TWO_PI if full else 0.0), reduction)
+    return _GAUSSIAN.reduced(reduction, input, target, var, _HALF_LOG_TWO_PI if full else 0.0)

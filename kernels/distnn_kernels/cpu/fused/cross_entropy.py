@@ -11,11 +11,15 @@ from distnn_kernels.cpu.jit.simd import clear, exp, lanes_below, load, max_lanes
 from distnn_kernels.cpu.jit.values import FLOAT32
 from distnn_kernels.cpu.mapping import contiguous, copy
 from distnn_kernels.cpu.memory import empty
+from distnn_kernels.cpu.planar_entropy import STRETCH, plane_gradients, plane_losses
 from distnn_kernels.cpu.precision import HALVES
-from distnn_kernels.formula import maximum, where
+from distnn_kernels.formula import where
 from distnn_kernels.fusion import Fused
+from distnn_kernels.layout import ceil_div
 
 _STRETCH = 64 * LANES  # terms summed in the logits' own precision before they join a float64 total
+_FEW_CLASSES = 48  # with fewer, folding a row's lanes costs more than transposing the logits
+_MANY_SAMPLES = 8 * LANES
 
 
 @inline
@@ -38,24 +42,26 @@ def _row_losses(
 
     Also keeps, if given room, exp(logit - row's maximum) in `powers`; `shares` get the row's weight / their sum.
     """
+    whole = classes & -LANES
     for row in range(start, stop):
         label, x = labels[row], logits + row * classes
         losses[row] = shares[row] = 0
         if label == ignored or not 0 <= label < classes:
             continue
-        tops = splat(x, -math.inf)
-        for column in range(0, classes, LANES):
-            tops = maximum(tops, where(lanes_below(classes - column), load(x + column, classes - column), tops))
+        tops = tail = where(lanes_below(classes - whole), load(x + whole, classes - whole), -math.inf)
+        for column in range(0, whole, LANES):
+            tops = where(load(x + column) > tops, load(x + column), tops)  # a NaN gets through the sum instead
         top, total = max_lanes(tops), 0.0
-        for first in range(0, classes, _STRETCH):
-            sums = splat(x, 0)
-            for column in range(first, min(first + _STRETCH, classes), LANES):
-                left = classes - column
-                power = exp(where(lanes_below(left), load(x + column, left) - top, -math.inf))
+        sums = exp(tail - top)
+        if powers:
+            store(powers + (row * classes + whole), sums, classes - whole)
+        for first in range(0, whole + 1, _STRETCH):
+            for column in range(first, min(first + _STRETCH, whole), LANES):
+                power = exp(load(x + column) - top)
                 sums += power
                 if powers:
-                    store(powers + (row * classes + column), power, left)
-            total += sum_lanes(sums)
+                    store(powers + (row * classes + column), power)
+            total, sums = total + sum_lanes(sums), splat(x, 0)
         weight, log_total = focus * (weights[label] if weights else 1.0), math.log(total)
         loss = weight * (log_total - (x[label] - top))
         if spread:
@@ -162,24 +168,37 @@ class CrossEntropy:
         dtype = logits.dtype
         if dtype in HALVES:
             return _in_float32(self, needs, *arguments)
-        logits = contiguous(logits if logits.ndim == 2 else np.moveaxis(logits, 1, -1))
+        rows, classes, ndim = labels.size, logits.shape[1], logits.ndim
+        inner = rows // len(labels) if ndim > 2 and rows else rows
+        planar = inner >= _MANY_SAMPLES and (classes < _FEW_CLASSES or (ndim > 2 and logits.flags.c_contiguous))
+        class_axis = (1 if ndim > 2 else 0) if planar else ndim - 1
+        logits = contiguous(logits if class_axis == 1 else np.moveaxis(logits, 1, class_axis))
         labels, weights = contiguous(labels), None if weights is None else contiguous(weights)
-        rows, classes = labels.size, logits.shape[-1]
         losses, shares = empty(labels.shape, dtype), np.empty(rows + 2)
         powers = empty(logits.shape, dtype) if needs[0] else None
         spread = smoothing / (classes or 1)
         spread_weight = spread * float(weights.sum()) if smoothing and weights is not None else smoothing
         truth = (labels, weights, classes, ignored, 1 - smoothing, spread)
-        _row_losses[dtype](rows, rows * (classes + 60), losses, powers, shares, logits, *truth, spread_weight)
+        operands = (losses, powers, shares, logits, *truth, spread_weight)
+        if planar:
+            items = rows // inner * ceil_div(inner, STRETCH)
+            plane_losses[dtype](items, rows * (classes + 10), inner, *operands)
+        else:
+            items, inner = rows, 0
+            _row_losses[dtype](items, rows * (classes + 60), *operands)
         result, divisor = _reduced(losses, labels, weights, classes, ignored, reduction, shares[rows:])
-        return result, (divisor, powers, shares, *truth)
+        return result, (class_axis, items, inner, (divisor, powers, shares, *truth))
 
     def backward(self, gradient: Any, needs: Sequence[Any], kept: Any, /) -> Sequence[Any]:
-        powers, rows = kept[1], kept[3].size
-        dtype = powers.dtype
-        target = empty(powers.shape, dtype)
-        _row_gradients[dtype](rows, powers.size // 4, target, _upstream(gradient, dtype), gradient.ndim > 0, *kept)
-        return (target if target.ndim == 2 else np.moveaxis(target, -1, 1),)
+        class_axis, items, inner, arguments = kept
+        dtype = arguments[1].dtype
+        target = empty(arguments[1].shape, dtype)
+        operands = (target, _upstream(gradient, dtype), gradient.ndim > 0, *arguments)
+        if inner:
+            plane_gradients[dtype](items, target.size // 4 + 4 * inner, inner, *operands)
+        else:
+            _row_gradients[dtype](items, target.size // 4, *operands)
+        return (target if class_axis == 1 else np.moveaxis(target, class_axis, 1),)
 
 
 class NegativeLogLikelihood:
