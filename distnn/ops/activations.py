@@ -5,6 +5,7 @@ from typing import Any
 
 from distnn.autograd.fusion import fused
 from distnn.core.tensor import Tensor, common_device, same_dtype
+from distnn.ops.autocasting import autocasts_to_half
 from distnn.ops.declaration import op
 from distnn.ops.elementwise import FLOAT_ONLY, NUMERIC, TO_FLOAT, Elementwise
 from distnn_kernels.formula import where
@@ -166,6 +167,7 @@ def apply(formula: Elementwise, input: Tensor, *numbers: Any, inplace: bool = Fa
 
 
 @op()
+@autocasts_to_half
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """`input` (batch, channels, *) with its negative values scaled by `weight`: one slope, or one a channel."""
     common_device(input, weight)

@@ -2,26 +2,34 @@
 
 from distnn_kernels.cpu.fused import (
     attention,
+    channel_norms,
     cross_entropy,
     distances,
     embedding_bag,
+    gelu,
     recurrent,
+    row_norms,
     scans,
     searching,
     selection,
+    softmax,
     statistics,
     total_loss,
 )
 
 FUSED = {
     **attention.KERNELS,
+    **channel_norms.KERNELS,
     **cross_entropy.KERNELS,
     **distances.KERNELS,
     **embedding_bag.KERNELS,
+    **gelu.KERNELS,
     **recurrent.KERNELS,
+    **row_norms.KERNELS,
     **scans.KERNELS,
     **searching.KERNELS,
     **selection.KERNELS,
+    **softmax.KERNELS,
     **statistics.KERNELS,
     **total_loss.KERNELS,
 }
