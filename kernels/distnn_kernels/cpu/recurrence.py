@@ -31,7 +31,8 @@ _TABLE_BYTES = 16 * (_BLOCK_ROWS + 1)
 _PRODUCT_BYTES = 4 * _BLOCK_ROWS * PANEL_BYTES  # for at most four gates
 _GATE_CYCLES = 2  # of one gate of one unit
 _LEAST_BAND = 4  # fewer sequences than this leave the register tile waiting for weights
-_CACHED_BYTES = 600 << 10  # weights up to this size stay in one core's cache from step to step
+_WIDE_BAND = 12  # this many keep it busy while the weights come from the shared cache
+_OWN_CACHE_BYTES, _SHARED_CACHE_BYTES = 600 << 10, 4 << 20  # weights up to these sizes stay there from step to step
 _MEETING_CYCLES = 30_000  # a cheaper step does not pay for the threads' meeting after it
 
 
@@ -208,7 +209,8 @@ def _plan(
     step_cycles += mean_batch * inward[1] * inward[2] * _GATE_CYCLES
     bands = max(1, min(threads, batch // _LEAST_BAND))
     parts = min(threads, ceil_div(inward[2], inward[3]))
-    if step_cycles < _MEETING_CYCLES or (bands == threads and weights * dtype.itemsize <= _CACHED_BYTES):
+    near_bytes = _SHARED_CACHE_BYTES if mean_batch >= _WIDE_BAND * threads else _OWN_CACHE_BYTES
+    if step_cycles < _MEETING_CYCLES or (bands == threads and weights * dtype.itemsize <= near_bytes):
         parts = 1
     bands = min(bands, ceil_div(threads, parts))
     # Bands have equal numbers of rows, which is not of sequences if those differ in length.
