@@ -7,6 +7,10 @@ from distnn.core.tensor import Tensor, common_device
 from distnn_kernels.formula import Formula
 
 
+def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
+    return [parameter._grad for parameter in parameters if parameter._grad is not None]
+
+
 def update_each(
     formula: Formula,
     targets: Sequence[Sequence[Tensor]],

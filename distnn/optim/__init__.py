@@ -1,5 +1,6 @@
 """Optimizers, learning-rate schedules and weight averaging."""
 
+from distnn.optim import lr_scheduler, swa_utils
 from distnn.optim.adam import Adam, Adamax, AdamW, NAdam, RAdam
 from distnn.optim.adaptive import Adadelta, Adagrad, RMSprop, Rprop
 from distnn.optim.lbfgs import LBFGS

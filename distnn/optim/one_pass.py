@@ -12,7 +12,7 @@ from distnn.autograd import enable_grad
 from distnn.core import dtypes
 from distnn.core.tensor import Tensor
 from distnn.ops.creation import tensor, zeros_like
-from distnn.ops.tensor_lists import update_each
+from distnn.ops.tensor_lists import gradients_of, update_each
 from distnn.optim.optimizer import Group, Optimizer, Params, evaluate
 from distnn_kernels.formula import Formula
 
@@ -75,7 +75,7 @@ class OnePassOptimizer(Optimizer):
             for targets in zip(params, *buffers):
                 _update_in_graph(formula, targets, settings)
         else:
-            update_each(formula, [params, *buffers], [[param._grad for param in params]], settings)  # type: ignore[misc]
+            update_each(formula, [params, *buffers], [gradients_of(params)], settings)
 
     def _check_loaded(self, state: State, param: Tensor, group: Group, number: int) -> None:
         for name in self._buffer_names(self.defaults | group) if state else ():
@@ -102,7 +102,7 @@ class OnePassOptimizer(Optimizer):
 
 def update(formula: Formula, param: Tensor, buffers: Sequence[Tensor], settings: Sequence[float]) -> None:
     """Apply a formula to one parameter, in place and outside the graph."""
-    update_each(formula, [[target] for target in (param, *buffers)], [[param._grad]], settings)  # type: ignore[list-item]
+    update_each(formula, [[target] for target in (param, *buffers)], [gradients_of([param])], settings)
 
 
 @enable_grad()

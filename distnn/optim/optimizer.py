@@ -180,7 +180,7 @@ class Optimizer:
         return self._through_hooks("after saving", {"state": state, "param_groups": groups})
 
     def load_state_dict(self, state_dict: StateDict) -> None:
-        """Take a copy of the state and the settings. Parameters are matched by order. After an error, nothing changed."""
+        """Copy in the state and the settings, matching parameters by order. An error changes nothing."""
         state_dict = self._through_hooks("before loading", dict(state_dict))
         groups = copy.deepcopy(state_dict["param_groups"])
         saved_sizes, sizes = ([len(group["params"]) for group in side] for side in (groups, self.param_groups))
