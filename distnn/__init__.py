@@ -1,7 +1,7 @@
 """distnn: fast distributed training of neural networks, with PyTorch's API."""
 
-import importlib.util
 import typing
+from math import e, inf, nan, pi
 
 from distnn import autograd, ops
 from distnn.autograd import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
@@ -25,6 +25,7 @@ from distnn.core.dtypes import (
     uint8,
 )
 from distnn.core.dtypes import bool_ as bool
+from distnn.core.lazy import submodule
 from distnn.core.random import (
     Generator,
     default_generator,
@@ -37,18 +38,18 @@ from distnn.core.random import (
 from distnn.core.size import Size
 from distnn.core.tensor import Tensor
 from distnn.ops.namespace import *
+from distnn.settings import *
 from distnn_kernels.cpu.jit.threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
 
 half, float, double, short, int, long = float16, float32, float64, int16, int32, int64
+newaxis = None
 
 if typing.TYPE_CHECKING:
-    from distnn import distributed, nn, optim, parallel, utils
+    from distnn import accelerator, amp, backends, cuda, distributed, linalg, nn, optim, parallel, random, utils
 
 
 def __getattr__(name: str) -> typing.Any:
     """Sub-packages load on first use, so that `import distnn` alone reaches all of them."""
-    if not name.isidentifier() or importlib.util.find_spec(f"distnn.{name}") is None:
-        raise AttributeError(f"module 'distnn' has no attribute {name!r}")
-    return importlib.import_module(f"distnn.{name}")
+    return submodule(__name__, name)

@@ -8,6 +8,7 @@ import numpy as np
 
 from distnn.core import devices
 from distnn.core.tensor import Tensor, wrap
+from distnn_kernels.cpu import twister
 
 _DEFAULT_SEED = 67280421310721
 _STATE = struct.Struct("<QQQd?624I")  # seed, masks drawn, position, spare normal, whether there is one, words
@@ -25,7 +26,7 @@ class Generator:
         if not -(2**63) <= seed <= _MASK_64:
             raise ValueError(f"a seed must fit in 64 bits, but got {seed}")
         self._seed, self._masks_drawn = seed & _MASK_64, 0
-        self._twister = np.random.RandomState(seed & 0xFFFFFFFF)
+        self._twister = twister.seeded_state(seed)
         self.spare_normal: float | None = None
         return self
 
@@ -36,8 +37,8 @@ class Generator:
         return self._seed
 
     def get_state(self) -> Tensor:
-        state, spare = self._twister.get_state(legacy=False)["state"], self.spare_normal
-        packed = _STATE.pack(self._seed, self._masks_drawn, state["pos"], spare or 0, spare is not None, *state["key"])
+        (*words, position), spare = self._twister.tolist(), self.spare_normal
+        packed = _STATE.pack(self._seed, self._masks_drawn, position, spare or 0, spare is not None, *words)
         return wrap(np.frombuffer(packed, np.uint8).copy())
 
     def set_state(self, new_state: Tensor) -> "Generator":
@@ -47,17 +48,17 @@ class Generator:
         seed, masks_drawn, position, spare, has_spare, *words = _STATE.unpack(packed)
         if position > len(words):
             raise RuntimeError(f"Invalid generator state: position {position} of {len(words)}")
-        self._twister.set_state(("MT19937", np.array(words, np.uint32), position, 0, 0.0))
+        self._twister = np.array([*words, position], np.uint32)
         self._seed, self._masks_drawn, self.spare_normal = seed, masks_drawn, spare if has_spare else None
         return self
 
     def words(self, count: int) -> np.ndarray:
         """The next 32-bit outputs."""
-        return self._twister.randint(0, 2**32, count, np.uint32)
+        return twister.draw_words(self._twister, count)
 
     def double_words(self, count: int) -> np.ndarray:
-        halves = self.words(2 * count).astype(np.uint64)
-        return halves[::2] << 32 | halves[1::2]
+        swapped = self.words(2 * count).view(np.uint64)  # the first word of a pair is the high one
+        return swapped << 32 | swapped >> 32
 
     def next_mask_key(self) -> int:
         """A signed 64-bit key for a counter-based mask. It leaves the other numbers' sequence alone."""

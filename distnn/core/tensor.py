@@ -73,9 +73,6 @@ class Tensor(TensorMethods):
     def is_floating_point(self) -> bool:
         return self._array.dtype in dtypes.FLOATS
 
-    def is_contiguous(self) -> bool:
-        return self._private or self._array.flags.c_contiguous
-
     def stride(self, dim: int | None = None) -> Any:
         array = self._array
         if self._private or not array.size:

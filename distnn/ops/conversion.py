@@ -11,8 +11,8 @@ from distnn.core import devices, dtypes
 from distnn.core.binding import bind, method
 from distnn.core.size import broadcast
 from distnn.core.tensor import Tensor, wrap
-from distnn.ops.creation import number_for
-from distnn.ops.declaration import check_fits, export, op
+from distnn.ops.creation import as_tensor, number_for
+from distnn.ops.declaration import check_fits, op
 from distnn.ops.formats import contiguous_format, preserve_format, strides_for
 from distnn_kernels.formula import identity
 
@@ -195,6 +195,19 @@ def __array__(self: Tensor, dtype: Any = None, copy: bool | None = None) -> np.n
 
 
 @method()
+def __array_wrap__(self: Tensor, array: np.ndarray, context: Any = None, return_scalar: bool = False) -> Tensor:
+    """NumPy's elementwise functions give tensors for tensors."""
+    return as_tensor(array)
+
+
+@method()
+def apply_(self: Tensor, callable: Callable[[Any], Any]) -> Tensor:
+    """Replace each element by what a Python function gives for it. This is slow."""
+    values = numpy(self)
+    return copy_(self, self.new_tensor(list(map(callable, values.ravel().tolist()))).view(values.shape))
+
+
+@method()
 def item(self: Tensor) -> Any:
     if self._array.size != 1:
         raise RuntimeError(f"a Tensor with {self._array.size} elements cannot be converted to Scalar")
@@ -236,6 +249,3 @@ def __index__(self: Tensor) -> int:
             f"only integer tensors of a single element can be an index, not {self.dtype} {list(self.shape)}"
         )
     return int(self._array.item())
-
-
-export("numel", Tensor.numel)

@@ -22,6 +22,14 @@ def leaf_of_type(kind: type[Tensor], data: Tensor, requires_grad: bool) -> Any:
     return leaf.requires_grad_(requires_grad)
 
 
+@method()
+def as_subclass(self: Tensor, cls: type[Tensor]) -> Any:
+    """An alias of another Tensor class, in the same graph."""
+    twin = self.view(self.shape)
+    twin.__class__ = cls
+    return twin
+
+
 def _unpickled(kind: type[Tensor], bits: Any, dtype: dtypes.dtype, device: str, requires_grad: bool) -> Tensor:
     place = devices.resolve(device)
     array = bits if bits.flags.writeable else bits.copy("K")

@@ -13,6 +13,7 @@ from distnn.core.size import Size, new_shape
 from distnn.core.tensor import Tensor, common_device, wrap
 from distnn.ops.declaration import op
 from distnn.ops.formats import check_layout, strides_for, strides_like
+from distnn_kernels.cpu.arrays import standalone
 
 
 def finished(result: Tensor, requires_grad: bool) -> Tensor:
@@ -48,8 +49,9 @@ def from_numpy(array: np.ndarray) -> Tensor:
         raise ValueError(
             f"the array's strides {array.strides} must be non-negative multiples of its item size; use array.copy()"
         )
-    shared = devices.CPU.kernels.standalone(array.view(dtype.numpy, np.ndarray) if array.base is not None else array)
-    return wrap(shared.view(dtype.numpy, np.ndarray))  # a view, since the owner may assign to the array's `shape`
+    view = array.view(dtype.numpy, np.ndarray)  # since the owner may assign to the array's `shape`
+    is_part = isinstance(array.base, np.ndarray) and array.base.nbytes != array.nbytes
+    return wrap(standalone(view) if is_part else view)
 
 
 def _is_shareable(array: np.ndarray) -> bool:
@@ -114,6 +116,32 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
     if isinstance(data, np.ndarray) and data.dtype in dtypes.BY_NUMPY and _is_shareable(data):
         data = from_numpy(data)
     return data.to(device, dtype) if isinstance(data, Tensor) else tensor(data, dtype=dtype, device=device)
+
+
+@op(method=False)
+def asarray(
+    obj: Any, *, dtype: Any = None, device: Any = None, copy: bool | None = None, requires_grad: bool | None = None
+) -> Tensor:
+    """`as_tensor`, where `copy` can demand a copy or forbid one."""
+    shared = obj if isinstance(obj, Tensor) else from_numpy(obj) if isinstance(obj, np.ndarray) else None
+    result = tensor(obj, dtype=dtype, device=device) if shared is None else shared.to(device, dtype, copy=bool(copy))
+    if copy is False and result is not shared:
+        raise ValueError(f"can't alias a {type(obj).__name__} as a {result.dtype} tensor on {result.device}")
+    if requires_grad is None or requires_grad == result.requires_grad:
+        return result
+    return result.detach().requires_grad_(requires_grad)
+
+
+@op(method=False)
+def frombuffer(buffer: Any, *, dtype: Any, count: int = -1, offset: int = 0, requires_grad: bool = False) -> Tensor:
+    """A vector that shares the buffer's memory."""
+    array = np.frombuffer(buffer, dtypes.checked(dtype, dtypes.uint8).numpy, count, offset)
+    return finished(wrap(array), requires_grad)
+
+
+@op(method=False)
+def scalar_tensor(s: Any, *, dtype: Any = None, **options: Any) -> Tensor:
+    return full((), s, dtype=dtype or dtypes.get_default_dtype(), **options)
 
 
 def _construct(self: Tensor, *args: Any, device: Any = None) -> None:

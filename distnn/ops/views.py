@@ -48,8 +48,26 @@ def reshape(input: Tensor, *sizes: Any, shape: Any = None) -> Tensor:
     return reshaped(input, _resolved(integers(sizes if shape is None else (shape,)), input._array.size))
 
 
+def _reinterpreted(input: Tensor, dtype: dtypes.dtype) -> Tensor:
+    """The same bits as another dtype, outside the graph. The last dimension changes with the size of an element."""
+    array, size = input._exposed(), dtype.itemsize
+    if dtype is input.dtype:
+        return view(input, array.shape)
+    if size != array.itemsize:
+        spans = (input.storage_offset(), *input.shape[-1:], *input.stride()[:-1])
+        if not array.ndim or input.stride(-1) != 1 or any(span * array.itemsize % size for span in spans):
+            raise RuntimeError(
+                f"cannot view {input.dtype} of shape {list(input.shape)} and stride {list(input.stride())} as {dtype}: "
+                "the last dimension must be contiguous, and every row must start and end on a whole new element"
+            )
+    return wrap(array.view(dtype.numpy), input._device, input._storage)
+
+
 @method()
-def view(self: Tensor, *sizes: Any, size: Any = None) -> Tensor:
+def view(self: Tensor, *sizes: Any, size: Any = None, dtype: Any = None) -> Tensor:
+    """`view(*shape)` or `view(dtype)`"""
+    if dtype is not None or (len(sizes) == 1 and type(sizes[0]) is dtypes.dtype):
+        return _reinterpreted(self, dtypes.checked(dtype or sizes[0], self.dtype))
     shape = _resolved(integers(sizes if size is None else (size,)), self._array.size)
     array = self._device.kernels.reshaped(self._exposed(), shape)
     if array is None:
@@ -173,6 +191,9 @@ def _matrix_transposed(self: Tensor) -> Tensor:
 
 bind("T", property(_reversed_axes))
 bind("mT", property(_matrix_transposed))
+bind("H", property(t))
+bind("mH", property(_matrix_transposed))
+op("adjoint")(_matrix_transposed)
 
 
 @op("movedim", "moveaxis")
@@ -213,6 +234,13 @@ def expand(self: Tensor, *sizes: Any, size: Any = None) -> Tensor:
 @method()
 def expand_as(self: Tensor, other: Tensor) -> Tensor:
     return expand(self, other._array.shape)
+
+
+@method()
+def sum_to_size(self: Tensor, *sizes: Any) -> Tensor:
+    """Undo broadcasting from a shape."""
+    shape = integers(sizes)
+    return self if shape == self._array.shape else (self if self.is_floating_point() else self.long())._sum_to(shape)
 
 
 @op()

@@ -1,5 +1,6 @@
 """Views of NumPy arrays, and questions about where they lie."""
 
+import types
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,7 +16,6 @@ __all__ = [
     "reshaped",
     "restrided",
     "spanned",
-    "standalone",
     "to_host",
 ]
 
@@ -54,11 +54,11 @@ def counterpart(array: np.ndarray, original: np.ndarray, twin: np.ndarray) -> np
     return np.ndarray(array.shape, array.dtype, twin, offset, array.strides)
 
 
-def standalone(array: np.ndarray) -> np.ndarray:
-    """A view for which `memory_of` finds no more memory than it spans itself."""
-    if not isinstance(array.base, np.ndarray):
-        return array
-    return np.from_dlpack(array.view(f"u{array.itemsize}")).view(array.dtype)
+def standalone(array: np.ndarray, writable: bool = False) -> np.ndarray:
+    """A view for which `memory_of` finds no more memory than it spans itself. It can be made `writable`."""
+    interface = array.view(f"u{array.itemsize}").__array_interface__
+    interface["data"] = address(array), not (writable or array.flags.writeable)
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=array)).view(array.dtype)
 
 
 def memory_of(array: np.ndarray) -> tuple[np.ndarray, int]:

@@ -14,9 +14,13 @@ from typing import Any
 
 import numpy as np
 
+from distnn_kernels.cpu.jit import Bytes, kernel
+from distnn_kernels.cpu.jit.simd import clear
+
 __all__ = ["empty", "zeros"]
 
 _SMALL_BYTES = 1 << 16  # malloc recycles smaller blocks well
+_PAGE_BYTES = 1 << 12
 _SEGMENT_BITS = 30  # only the pages that get touched take up memory
 _LARGEST_BYTES = 1 << (_SEGMENT_BITS - 1)  # a larger array gets its own mapping, which goes when it does
 _STAGGER = 17 * 64  # arrays that start at the same place in a page fight over cache sets
@@ -109,7 +113,16 @@ def empty(shape: Sequence[int], dtype: np.dtype, strides: Sequence[int] | None =
     return _arena.take(size + _STAGGER + -size % 64, shape, dtype, strides)
 
 
-def zeros(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
-    array = empty(shape, dtype)
-    array.fill(0)
+@kernel
+def _clear_pages(start: int, stop: int, memory: Bytes, size: int) -> None:
+    clear(memory + start * _PAGE_BYTES, min(stop * _PAGE_BYTES, size) - start * _PAGE_BYTES)
+
+
+def zeros(shape: Sequence[int], dtype: np.dtype, strides: Sequence[int] | None = None) -> np.ndarray:
+    size = prod(shape) * dtype.itemsize
+    if size < _SMALL_BYTES and strides is None:
+        return np.zeros(shape, dtype)
+    array = empty(shape, dtype, strides)
+    if size <= _LARGEST_BYTES:  # a new mapping is zero already
+        _clear_pages["uint8"](-(-size // _PAGE_BYTES), size // 32, array, size)
     return array
