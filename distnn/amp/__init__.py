@@ -7,3 +7,4 @@ from distnn.amp.autocast_mode import (
     get_autocast_dtype,
     is_autocast_enabled,
 )
+from distnn.amp.grad_scaler import GradScaler

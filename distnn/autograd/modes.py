@@ -1,18 +1,30 @@
-"""Whether ops record a graph, and whether they autocast. Each thread has its own settings."""
+"""Settings that change what ops do, such as whether they record a graph. Each thread has its own settings."""
 
+import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 
 class _Mode(threading.local):
     enabled = True
     autocast: Any = None  # or, by device type, the half dtype that products run in
+    batch_peers: Any = None  # or a function that gives a batch norm's input its `Peers`
 
 
 mode = _Mode()
+
+
+@contextlib.contextmanager
+def setting(**values: Any) -> Iterator[None]:
+    before = {name: getattr(mode, name) for name in values}
+    vars(mode).update(values)
+    try:
+        yield
+    finally:
+        vars(mode).update(before)
 
 
 def is_grad_enabled() -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from distnn.autograd.engine import nodes_behind, run_region
 from distnn.autograd.graph import Node, Saved, connect, next_sequence, node_of
-from distnn.autograd.modes import enable_grad, mode
+from distnn.autograd.modes import mode, setting
 from distnn.core.nesting import map_tensors, tensors_in
 from distnn.core.random import get_rng_state, set_rng_state
 
@@ -40,17 +40,17 @@ class _Recomputation(Node):
 
 
 def _replay(function: Callable[..., Any], args: Any, kwargs: Any, preserve_rng_state: bool) -> Callable[[], Any]:
-    """A call that repeats `function` under the random state and the autocast setting of this moment."""
-    random_state, autocast = get_rng_state() if preserve_rng_state else None, mode.autocast
+    """A call that repeats `function` under the random state and the settings of this moment."""
+    random_state = get_rng_state() if preserve_rng_state else None
+    settings = {"enabled": True, "autocast": mode.autocast, "batch_peers": mode.batch_peers}
 
-    @enable_grad()
     def replay() -> Any:
-        later_state, later_autocast, mode.autocast = get_rng_state(), mode.autocast, autocast
+        later_state = get_rng_state()
         try:
             set_rng_state(later_state if random_state is None else random_state)
-            return function(*args, **kwargs)
+            with setting(**settings):
+                return function(*args, **kwargs)
         finally:
-            mode.autocast = later_autocast
             if random_state is not None:
                 set_rng_state(later_state)
 
