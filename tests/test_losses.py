@@ -45,8 +45,18 @@ def arguments_for(T, name):
 def unusual_options(T):
     """A value other than the default for each option that a module may have."""
     weight = noise(T, 5).detach().exp()
-    numbers = dict(beta=0.3, delta=0.3, eps=0.4, margin=0.3, label_smoothing=0.3, p=2, blank=2, ignore_index=2, dim=0)
-    flags = dict(log_input=False, full=True, log_target=True, swap=True, keepdim=True, zero_infinity=True)
+    numbers = {
+        "beta": 0.3,
+        "delta": 0.3,
+        "eps": 0.4,
+        "margin": 0.3,
+        "label_smoothing": 0.3,
+        "p": 2,
+        "blank": 2,
+        "ignore_index": 2,
+        "dim": 0,
+    }
+    flags = {"log_input": False, "full": True, "log_target": True, "swap": True, "keepdim": True, "zero_infinity": True}
     return {"weight": weight, "pos_weight": 1 / weight, "reduction": "sum", **numbers, **flags}
 
 

@@ -110,7 +110,7 @@ CASES += [
     Case("unpad", lambda T, x: utility("unpad_sequence", T.tensor([2, 5, 0]))(T, x * 1), PADDED),
     Case("unpack", lambda T, *x: utility("unpack_sequence")(T, of_list("pack_sequence", False)(T, *x)), *RAGGED),
     Error("no steps", stack("gru"), floats(0, 3, FEATURES), *states("gru", 1, 3), *weights("gru"), says="length"),
-    Error("cell features", cell("gru"), floats(3, 7), *states("gru", 3), *weights("gru"), says=r"7 features.*\[15, 4\]"),
+    Error("cell input", cell("gru"), floats(3, 7), *states("gru", 3), *weights("gru"), says=r"7 features.*\[15, 4\]"),
     Error("cell batch", cell("lstm"), floats(3, 4), *states("lstm", 2), *weights("lstm"), says=r"\[3, .*\[2, 5\]"),
     Error("cell dtype", cell("gru"), floats(3, 4, dtype="float64"), *states("gru", 3), *weights("gru"), says="float64"),
     Error("pack unsorted", utility("pack_padded_sequence", [1, 4, 2]), PADDED, says="enforce_sorted"),

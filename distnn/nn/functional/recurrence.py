@@ -76,11 +76,11 @@ def _run_layer(
     cell: Cell, input: Tensor, states: Sequence[Tensor], weights: Weights, sizes: tuple[int, ...], reverse: bool
 ) -> tuple[Tensor, ...]:
     _check_weights(cell, input, states, weights)
-    tensors = (input, states[0], states[1] if cell.has_cell_state else None, *weights)
+    arguments: Any = (input, states[0], states[1] if cell.has_cell_state else None, *weights, cell, sizes, reverse)
     if input._array.itemsize > 2:
-        return _recurrent_layer(*tensors, cell, sizes, reverse)
-    widened = [None if tensor is None else tensor.float() for tensor in tensors]
-    return tuple(result.to(input.dtype) for result in _recurrent_layer(*widened, cell, sizes, reverse))
+        return _recurrent_layer(*arguments)
+    widened: Any = [x.float() if isinstance(x, Tensor) else x for x in arguments]
+    return tuple(result.to(input.dtype) for result in _recurrent_layer(*widened))
 
 
 def _checked_states(cell: Cell, hx: Any, leading: tuple[int, ...]) -> Sequence[Tensor]:

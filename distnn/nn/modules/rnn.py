@@ -3,7 +3,7 @@
 import math
 import numbers
 import warnings
-from typing import Any
+from typing import Any, ClassVar
 
 from distnn.autograd import modes
 from distnn.core.tensor import Tensor
@@ -23,7 +23,7 @@ _MODES = {"tanh": "RNN_TANH", "relu": "RNN_RELU"}
 class _Recurrent(Module):
     input_size: int
     hidden_size: int
-    _shown: dict[str, Any]  # the options that `repr` names, and the defaults at which it does not
+    _shown: ClassVar[dict[str, Any]]  # the options that `repr` names, and the defaults at which it does not
 
     def reset_parameters(self) -> None:
         bound = 1 / math.sqrt(self.hidden_size) if self.hidden_size else 0
@@ -60,7 +60,14 @@ class RNNBase(_Recurrent):
     (num_layers * directions, batch, hidden_size), and zero by default.
     """
 
-    _shown = dict(proj_size=0, num_layers=1, bias=True, batch_first=False, dropout=0, bidirectional=False)
+    _shown: ClassVar = {
+        "proj_size": 0,
+        "num_layers": 1,
+        "bias": True,
+        "batch_first": False,
+        "dropout": 0,
+        "bidirectional": False,
+    }
 
     def __init__(
         self,
@@ -195,7 +202,7 @@ class RNNCellBase(_Recurrent):
 
     bias_ih: Parameter | None
     bias_hh: Parameter | None
-    _shown = dict(bias=True, nonlinearity="tanh")
+    _shown: ClassVar = {"bias": True, "nonlinearity": "tanh"}
 
     def __init__(
         self, input_size: int, hidden_size: int, bias: bool, num_chunks: int, device: Any = None, dtype: Any = None

@@ -40,14 +40,14 @@ class _Place(NamedTuple):
     next_row: Value
     sequence: Value
     unit: Value
-    count: Value
+    left: Value  # units, from this one to the block's end
     hidden: Value
 
     def read(self, array: Pointer, row: Any) -> Value:
-        return (array + (row * self.hidden + self.unit)).load_up_to(LANES, self.count)
+        return (array + (row * self.hidden + self.unit)).load_up_to(LANES, self.left)
 
     def write(self, array: Pointer, row: Any, vector: Value) -> None:
-        (array + (row * self.hidden + self.unit)).store_up_to(vector, self.count)
+        (array + (row * self.hidden + self.unit)).store_up_to(vector, self.left)
 
     def read_gates(self, array: Pointer, gates: int) -> list[Value]:
         return [self.read(array, self.row * gates + gate) for gate in range(gates)]
@@ -106,7 +106,7 @@ def gate_pass(cell: Cell, backward: bool, dtype: np.dtype) -> int:
         with loop(height) as down, loop(units, step=LANES) as across:
             at = _Place(row + down, next_row + down, sequence + down, unit + across, units - across, hidden)
             corner = products + (down * row_step + across)
-            emit_vector(cell, arrays, at, lambda gate: (corner + gate * gate_step).load_up_to(LANES, at.count))
+            emit_vector(cell, arrays, at, lambda gate: (corner + gate * gate_step).load_up_to(LANES, at.left))
 
     def gates(
         operands: Longs, products: Pointer, row_step: int, gate_step: int, row: int, next_row: int,

@@ -11,6 +11,7 @@ Forward, `inward` is the recurrent matrix and `onward` the projection, if any. B
 """
 
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,7 +48,7 @@ class Schedule(NamedTuple):
     def next_rows(self) -> np.ndarray:
         """For each row, the row of `carried` that it writes."""
         order = np.argsort(self.steps[:-1, 0])
-        (first, size), (next_first, next_size) = (
+        (first, _), (next_first, next_size) = (
             np.repeat(table[order], self.steps[order, 1], axis=0).T for table in (self.steps, self.steps[1:])
         )
         sequence = np.arange(self.rows) - first
@@ -137,7 +138,8 @@ def _phases(
     operands: Slots, carried: Pointer, inward: Pointer, products: Pointer, onward: Pointer, source: Pointer,
 ) -> None:  # fmt: skip
     """An item is one part of the columns for one band of the sequences. Without `inward`, `products` are ready."""
-    rows, parts, room = plan[0], plan[1], scratch(carried, _PRODUCT_BYTES)
+    rows, parts, shapes, band_starts = plan[0], plan[1], plan + 2, plan + 10
+    room = scratch(carried, _PRODUCT_BYTES)
     for item in range(start, stop):
         band, part = divmod(item, parts)
         for phase in range(first_phase, last_phase):
@@ -145,8 +147,8 @@ def _phases(
             if is_onward and not onward:
                 continue
             first, next_first, next_size = steps[2 * step], steps[2 * step + 2], steps[2 * step + 3]
-            low, high = plan[10 + band], min(plan[11 + band], steps[2 * step + 1])
-            shape = plan + (2 + 4 * is_onward)
+            low, high = band_starts[band], min(band_starts[band + 1], steps[2 * step + 1])
+            shape = shapes + 4 * is_onward
             depth, blocks, columns, width = shape[0], shape[1], shape[2], shape[3]
             groups = (columns + width - 1) // width
             first_group, last_group = groups * part // parts, groups * (part + 1) // parts
@@ -159,37 +161,20 @@ def _phases(
                     goes_on = top < next_size
                     height = min(_BLOCK_ROWS, (min(high, next_size) if goes_on else high) - top)
                     row, next_row = first + top, top + (next_first if goes_on else rows)
+                    ready, gate_step = products + (row * blocks * columns + column), columns
                     if is_onward:
                         target, panel = carried + (next_row * columns + column), _aligned(onward) + offset
                         _times_panel(target, columns, source + row * depth, depth, height, panel, width, count, True)
-                    else:
-                        ready, row_step, gate_step = (
-                            products + (row * blocks * columns + column),
-                            blocks * columns,
-                            columns,
-                        )
-                        if inward:
-                            ready, row_step, gate_step = room, blocks * width, width
-                            for block in range(blocks):
-                                panel = _aligned(inward) + (offset + block * depth * width)
-                                _times_panel(
-                                    room + block * width, row_step, carried + row * depth, depth, height,
-                                    panel, width, count, False,
-                                )  # fmt: skip
+                    elif inward:
+                        ready, gate_step, states = room, width, carried + row * depth
+                        for block in range(blocks):
+                            target, panel = room + block * width, _aligned(inward) + (offset + block * depth * width)
+                            _times_panel(target, blocks * width, states, depth, height, panel, width, count, False)
+                    if not is_onward:
                         call(
-                            gate_pass,
-                            operands,
-                            ready,
-                            row_step,
-                            gate_step,
-                            row,
-                            next_row,
-                            top,
-                            height,
-                            column,
-                            count,
-                            columns,
-                        )
+                            gate_pass, operands, ready, blocks * gate_step, gate_step, row, next_row, top, height,
+                            column, count, columns,
+                        )  # fmt: skip
                     top += height
 
 
@@ -229,10 +214,11 @@ def run_steps(
     products: np.ndarray | None,
     onward: Panels,
     source: np.ndarray,
+    ends_early: bool = False,
 ) -> None:
-    """`gate_pass` is the address of a function of `operands`; see `gate_passes`."""
+    """`gate_pass` is the address of a function of `operands`; see `gate_passes`. `ends_early` skips the last phase."""
     table, items, cycles, meets = _plan(sizes, inward[1:], onward[1:], carried.dtype, get_num_threads())
-    run, phases = _phases[carried.dtype], 2 * len(sizes)
+    run, phases = _phases[carried.dtype], 2 * len(sizes) - ends_early
     steps = schedule(sizes, reverse).steps
     arguments = (table, steps, gate_pass, operands, carried, inward.array, products, onward.array, source)
     if not meets:
@@ -241,5 +227,5 @@ def run_steps(
     # A product needs every column of the phase before it, so the threads meet ahead of each one.
     starts = range(0 if inward.depth else 1, phases, 1 if inward.depth and onward.depth else 2)
     cuts = sorted({0, *starts, phases})
-    for first, last in zip(cuts, cuts[1:]):
+    for first, last in itertools.pairwise(cuts):
         run(items, cycles, first, last, *arguments)

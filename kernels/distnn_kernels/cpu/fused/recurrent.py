@@ -65,7 +65,10 @@ class RecurrentLayer:
         unprojected = None
         if w_hr is not None:
             unprojected, outputs = outputs, states.take(order.next_rows(), axis=0)
-        results = (outputs.reshape(*input.shape[:-1], -1), states[rows:].reshape(state.shape).copy())
+        results: tuple[np.ndarray, ...] = (
+            outputs.reshape(*input.shape[:-1], -1),
+            states[rows:].reshape(state.shape).copy(),
+        )
         if cell_state is not None:
             results += (memory[rows:].reshape(cell_state.shape).copy(),)
         return results, (arguments, inputs, gates, extra, states, memory, unprojected)
@@ -78,8 +81,9 @@ class RecurrentLayer:
         rows = order.rows
 
         state_grads = memory_grads = empty(states.shape, dtype)
-        copy_into(state_grads[:rows].reshape(*input.shape[:-1], width), 0.0 if gradient[0] is None else gradient[0])
-        state_grads[rows:] = 0
+        state_grads[0 if gradient[0] is None else rows :] = 0
+        if gradient[0] is not None:
+            copy_into(state_grads[:rows].reshape(gradient[0].shape), gradient[0])
         if gradient[1] is not None:
             state_grads[order.entries] += gradient[1].reshape(batch, width)
         if cell_state is not None:
@@ -89,7 +93,7 @@ class RecurrentLayer:
         operands = BackwardOperands(gates, extra, memory, memory_grads, input_part, state_part)
         inward, onward = panels(w_hr, 1, hidden, dtype), panels(w_hh if len(sizes) > 1 else None, 1, width, dtype)
         run = gate_pass(cell, True, dtype)
-        run_steps(sizes, not reverse, run, operands, state_grads, inward, state_grads, onward, state_part)
+        run_steps(sizes, not reverse, run, operands, state_grads, inward, state_grads, onward, state_part, not needs[1])
         if needs[1] and len(sizes) == 1:
             state_grads[rows:] += matmul(state_part, w_hh)
 
