@@ -5,7 +5,7 @@ from typing import Any
 
 from distnn.autograd.fusion import fused
 from distnn.core.tensor import Tensor, common_device, same_dtype
-from distnn.nn.functional.embeddings import as_indices, check_rows, padding_row, renormalize, with_gradient_rules
+from distnn.nn.functional.embeddings import as_indices, check_rows, look_up, padding_row, renormalize
 from distnn.ops.creation import arange
 from distnn.ops.indexing import put_at, take_at
 from distnn.ops.joining import cat
@@ -107,6 +107,9 @@ def embedding_bag(
     check_rows(indices, shape[0], RuntimeError if max_norm is None else IndexError)
     if max_norm is not None:
         renormalize(weight, indices, max_norm, norm_type)
-    table = with_gradient_rules(weight, indices, padding, scale_grad_by_freq, sparse)
+    if scale_grad_by_freq or sparse:  # a plain lookup applies these, and its result serves as the table
+        weight = look_up(weight, indices, padding, scale_grad_by_freq, sparse)
+        places = arange(len(indices), device=indices.device)
+        indices, padding = (places, None) if padding is None else (places.masked_fill(indices == padding, -1), -1)
     reduce = _with_learned_factors if factors is not None and factors.requires_grad else _with_fixed_factors
-    return reduce(table, None if factors is None else factors.flatten(), indices, bounds, padding, mode)
+    return reduce(weight, None if factors is None else factors.flatten(), indices, bounds, padding, mode)

@@ -3,15 +3,20 @@
 from typing import Any
 
 from distnn.autograd import no_grad
+from distnn.autograd.fusion import fused
 from distnn.autograd.graph import record
 from distnn.autograd.modes import mode
 from distnn.core import dtypes
-from distnn.core.tensor import Tensor, common_device, wrap
+from distnn.core.tensor import Tensor, common_device
 from distnn.ops.creation import arange
+from distnn.ops.elementwise import Elementwise
 from distnn.ops.indexing import put_at, take_at
-from distnn.ops.row_gradient import RowGradient
+from distnn.ops.row_gradient import RowGradient, Spares
+from distnn_kernels.formula import where
 
 __all__ = ["embedding", "one_hot"]
+
+_MATCHES = Elementwise("one_hot", lambda label, column: where(label == column, 1, 0))
 
 
 def padding_row(padding_idx: int | None, rows: int, error: type[Exception] = AssertionError) -> int | None:
@@ -47,28 +52,39 @@ def renormalize(weight: Tensor, indices: Tensor, max_norm: float, norm_type: flo
     weight[indices] = rows.where(~(norms > max_norm), rows * (max_norm / (norms + 1e-7)))
 
 
-def with_gradient_rules(
-    weight: Tensor, indices: Tensor, padding: int | None, by_frequency: bool, sparse: bool
-) -> Tensor:
-    """An alias of the table, for one lookup. The options that change only the table's gradient act here."""
-    if padding is None and not by_frequency and not sparse:
-        return weight
-    table = wrap(weight._exposed(), weight._device, weight._storage)
-    return record(table, embedding_backward, (weight,), indices, padding, by_frequency, sparse)
+@fused("embedding")
+def _embedding(table: Tensor, indices: Tensor, padding: int | None) -> Tensor:
+    rows = take_at(table, (0,), (indices,))
+    return rows if padding is None else rows.where((indices != padding).unsqueeze(-1), rows.detach())
+
+
+def look_up(weight: Tensor, indices: Tensor, padding: int | None, by_frequency: bool, sparse: bool) -> Tensor:
+    """For checked indices."""
+    if not by_frequency and not sparse:
+        return _embedding(weight, indices, padding)
+    spares = vars(weight._storage).setdefault("spare_gradients", []) if sparse else None
+    rows = _embedding(weight.detach(), indices, None)
+    return record(rows, embedding_backward, (weight,), indices, weight._array.shape, padding, by_frequency, spares)
 
 
 def embedding_backward(
-    grad: Tensor, needs: Any, indices: Tensor, padding: int | None, by_frequency: bool, sparse: bool
+    grad: Tensor,
+    needs: Any,
+    indices: Tensor,
+    shape: tuple[int, ...],
+    padding: int | None,
+    by_frequency: bool,
+    spares: Spares | None,
 ) -> tuple[Tensor]:
+    rows, values = indices.reshape(-1), grad.reshape(indices.numel(), shape[1])
+    if padding is not None:
+        counted = rows != padding
+        rows, values = rows[counted], values[counted]
     if by_frequency:
-        counts = put_at(indices.new_zeros(len(grad)), (0,), (indices,), indices.new_ones(()), accumulate=True)
-        grad = grad / counts.clamp(min=1).unsqueeze(1)
-    if padding is not None and len(grad):
-        grad[padding] = 0  # the lookup made this gradient for this node alone
-    if sparse and not mode.enabled:
-        used = indices.clone() if padding is None else indices[indices != padding]
-        grad = RowGradient.over(grad, used.reshape(-1))
-    return (grad,)
+        values = values / rows.bincount()[rows].unsqueeze(1)
+    if spares is None or mode.enabled:
+        return (put_at(grad.new_zeros(shape), (0,), (rows,), values, accumulate=True),)
+    return (RowGradient.summing(values, rows, shape, spares),)
 
 
 def embedding(
@@ -89,7 +105,7 @@ def embedding(
     check_rows(indices, shape[0], IndexError)
     if max_norm is not None:
         renormalize(weight, indices, max_norm, norm_type)
-    return take_at(with_gradient_rules(weight, indices, padding, scale_grad_by_freq, sparse), (0,), (indices,))
+    return look_up(weight, indices, padding, scale_grad_by_freq, sparse)
 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
@@ -101,6 +117,4 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     if num_classes == -1:
         num_classes = max(int(tensor.max()) + 1, 0)
     check_rows(tensor, num_classes, RuntimeError, "classes")
-    result = tensor.new_zeros((*tensor.shape, num_classes))
-    result.view(-1)[arange(0, result.numel(), num_classes, device=tensor.device) + tensor.reshape(-1)] = 1
-    return result
+    return _MATCHES(tensor.contiguous().unsqueeze(-1), arange(num_classes, device=tensor._device))

@@ -6,7 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from distnn_kernels.cpu.attention_tiles import MAX_DEPTH, attend, attend_backward
+from distnn_kernels.cpu.attention_backward import attend_backward
+from distnn_kernels.cpu.attention_forward import attend, attend_singly
+from distnn_kernels.cpu.attention_tiles import MAX_DEPTH
+from distnn_kernels.cpu.jit import LANES
 from distnn_kernels.cpu.mapping import copy
 from distnn_kernels.cpu.memory import empty, zeros
 from distnn_kernels.cpu.precision import NATIVE_FLOATS
@@ -16,6 +19,7 @@ from distnn_kernels.layout import ceil_div
 
 _Shape = tuple[int, ...]
 _NO_STRIDES = (0, 0, 0, 0)
+_FEW_QUERIES = LANES // 4
 
 
 @functools.lru_cache(1024)
@@ -53,7 +57,10 @@ def _forward(inputs: Sequence[np.ndarray], mask: Any, order: _Shape, settings: S
     arrays = (q, k, v, mask, result.transpose(order))
     table, statistics_shape, cycles = _plan(dtype, q.shape, v.shape, causal, *_strides(*arrays))
     rest = (empty(statistics_shape, dtype), scale, chance, 1 / (1 - chance) if chance < 1 else 0.0, seed)
-    attend[dtype](statistics_shape[0], 2 * cycles, table, *arrays, *rest)
+    if shape[2] <= _FEW_QUERIES and not chance and q.strides[3] == k.strides[3] == v.strides[3] == dtype.itemsize:
+        attend_singly[dtype](statistics_shape[0] * shape[2], 2 * cycles, table, *arrays, *rest[:2])
+    else:
+        attend[dtype](statistics_shape[0], 2 * cycles, table, *arrays, *rest)
     return result, (arrays, order, causal, rest)
 
 

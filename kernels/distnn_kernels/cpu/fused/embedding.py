@@ -1,4 +1,4 @@
-"""Bags of a table's rows, reduced without gathering the rows first."""
+"""Rows of a table: one for each index, or reduced in bags without being gathered first."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -40,6 +40,15 @@ def _share(indices: Longs, first: int, last: int, padding: int) -> float:
 
 
 @kernel
+def _copy_rows(start: int, stop: int, out: Pointer, table: Pointer, indices: Longs, width: int) -> None:
+    for place in range(start, stop):
+        source, upcoming = table + indices[place] * width, table + indices[min(place + _AHEAD, stop - 1)] * width
+        for column in range(0, width, LANES):
+            _prefetch(upcoming + column)
+            store(out + (place * width + column), load(source + column, width - column), width - column)
+
+
+@kernel
 def _sum_bags(
     start: int, stop: int, out: Pointer, table: Pointer, factors: Pointer, indices: Longs, bounds: Longs, width: int,
     padding: int, averages: bool,
@@ -59,12 +68,16 @@ def _spread_bags(
     start: int, stop: int, target: Pointer, rows: int, grad: Pointer, bags: int, factors: Pointer, indices: Longs,
     bounds: Longs, width: int, padding: int, averages: bool,
 ) -> None:  # fmt: skip
-    """An item is a band of the table's rows, so that threads never meet and repeated rows add up in order."""
+    """An item is a band of the table's rows, so that threads never meet and repeated rows add up in order.
+
+    Without `bounds`, each index is a bag.
+    """
     low, high = rows * start // _BANDS, rows * stop // _BANDS
     clear(target + low * width, (high - low) * width)
     for bag in range(bags):
-        share = _share(indices, bounds[bag], bounds[bag + 1], padding) if averages else 1.0
-        for place in range(bounds[bag], bounds[bag + 1]):
+        first, last = (bounds[bag], bounds[bag + 1]) if bounds else (bag, bag + 1)
+        share = _share(indices, first, last, padding) if averages else 1.0
+        for place in range(first, last):
             row = indices[place]
             if low <= row < high and row != padding:
                 factor = factors[place] if factors else share
@@ -79,9 +92,9 @@ def _factor_gradients(
     for bag in range(start, stop):
         for place in range(bounds[bag], bounds[bag + 1]):
             total, row = splat(grad, 0), table + indices[place] * width
-            for column in range(0, width, LANES):
+            for column in range(0, width if indices[place] != padding else 0, LANES):
                 total += load(row + column, width - column) * load(grad + (bag * width + column), width - column)
-            target[place] = sum_lanes(total) if indices[place] != padding else 0
+            target[place] = sum_lanes(total)
 
 
 @kernel
@@ -113,6 +126,26 @@ def _reward_winners(
             row = winners[bag * width + column]
             if low <= row < high:
                 target[row * width + column] += grad[bag * width + column]
+
+
+class Embedding:
+    reads: tuple[int | str, ...] = (1,)
+
+    def forward(self, needs: Sequence[Any], /, *arguments: Any) -> tuple[Any, Any] | None:
+        table, indices, padding = arguments
+        if table.dtype not in NATIVE_FLOATS or not table.flags.c_contiguous:
+            return None
+        indices, width = contiguous(indices), table.shape[1]
+        result = empty((*indices.shape, width), table.dtype)
+        _copy_rows[table.dtype](indices.size, indices.size * (width // 4 + 4), result, table, indices, width)
+        return result, (table.shape, indices, -1 if padding is None else padding)
+
+    def backward(self, gradient: Any, needs: Sequence[Any], kept: Any, /) -> Sequence[Any]:
+        (rows, width), indices, padding = kept
+        target = empty((rows, width), gradient.dtype)
+        job = (_BANDS, (gradient.size + target.size) // 4, target, rows, contiguous(gradient), indices.size)
+        _spread_bags[gradient.dtype](*job, None, indices, None, width, padding, False)
+        return (target,)
 
 
 class EmbeddingBag:
@@ -150,4 +183,8 @@ class EmbeddingBag:
         return for_table, for_factors
 
 
-KERNELS: dict[str, Fused] = {"embedding_bag": EmbeddingBag(1, 2, 3), "learned_embedding_bag": EmbeddingBag(0, 1, 2, 3)}
+KERNELS: dict[str, Fused] = {
+    "embedding": Embedding(),
+    "embedding_bag": EmbeddingBag(1, 2, 3),
+    "learned_embedding_bag": EmbeddingBag(0, 1, 2, 3),
+}
