@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from distnn.autograd import no_grad
 from distnn.core.tensor import Tensor
 from distnn.ops.indexing import put_at, take_at
-from distnn.ops.row_gradient import RowGradient
+from distnn.ops.row_gradient import RowGradient, used_rows
 from distnn.ops.tensor_lists import update_each
 from distnn_kernels.formula import Formula
 
@@ -25,6 +25,6 @@ def update_sparsely(formula: Formula, param: Tensor, buffers: Sequence[Tensor], 
     """For a formula that changes nothing where the gradient is zero."""
     grad, targets = param.grad, (param, *buffers)
     if isinstance(grad, RowGradient) and grad.is_fully_marked():
-        update_rows(formula, targets, grad, grad.used_rows(), settings)
+        update_rows(formula, targets, grad, used_rows(grad), settings)
     else:
         update_each(formula, [[target] for target in targets], [[grad]], settings)

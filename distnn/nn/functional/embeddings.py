@@ -11,7 +11,7 @@ from distnn.core.tensor import Tensor, common_device
 from distnn.ops.creation import arange
 from distnn.ops.elementwise import Elementwise
 from distnn.ops.indexing import put_at, take_at
-from distnn.ops.row_gradient import RowGradient, Spares
+from distnn.ops.row_gradient import RowGradient, Spares, spares_of
 from distnn_kernels.formula import where
 
 __all__ = ["embedding", "one_hot"]
@@ -62,7 +62,7 @@ def look_up(weight: Tensor, indices: Tensor, padding: int | None, by_frequency: 
     """For checked indices."""
     if not by_frequency and not sparse:
         return _embedding(weight, indices, padding)
-    spares = vars(weight._storage).setdefault("spare_gradients", []) if sparse else None
+    spares = spares_of(weight) if sparse else None
     rows = _embedding(weight.detach(), indices, None)
     return record(rows, embedding_backward, (weight,), indices, weight._array.shape, padding, by_frequency, spares)
 
