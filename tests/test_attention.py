@@ -16,6 +16,9 @@ from distnn_kernels import cpu
 from oracle import assert_same, on_both, to_numpy
 
 
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch")
+
+
 def draw(T, *shape, seed=0, dtype="float32", tracked=True):
     return T.tensor(np.random.default_rng(seed).standard_normal(shape).astype(dtype), requires_grad=tracked)
 
@@ -219,7 +222,7 @@ def test_autocast_runs_attention_in_the_half_dtype():
     def run(T):
         T.manual_seed(0)
         layer, x = T.nn.MultiheadAttention(8, 2), draw(T, 5, 2, 8)
-        with T.autocast("cpu", dtype=T.bfloat16):
+        with T.amp.autocast("cpu", dtype=T.bfloat16):
             return (
                 layer(x, x, x),
                 layer(x, x, x, need_weights=False),

@@ -9,7 +9,7 @@ def attend(**options):
 
 
 def heads_last(T, x):
-    q, k, v = x.reshape(2, 5, 3, 2, 4).permute(2, 0, 3, 1, 4)
+    q, k, v = x.contiguous().view(2, 5, 3, 2, 4).permute(2, 0, 3, 1, 4)
     return T.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).view(2, 5, 8)
 
 
