@@ -11,7 +11,7 @@ import torch
 
 import distnn
 
-pytestmark = pytest.mark.filterwarnings("ignore:The epoch parameter", "ignore:.*before.*optimizer.step")
+pytestmark = pytest.mark.filterwarnings("ignore:The epoch parameter", "ignore:.*optimizer.step")
 
 
 class Fading:

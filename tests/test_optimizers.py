@@ -127,6 +127,20 @@ def test_a_parameter_listed_twice_steps_twice():
     assert_same(run(distnn), run(torch))
 
 
+@pytest.mark.parametrize(("name", "options"), [("SGD", {}), ("SGD", {"momentum": 0.9}), ("Adagrad", {})])
+def test_sparse_lookups(name, options):
+    def run(T):
+        table, scale = parameters(T, [(9, 4), (4,)])
+        optimizer = getattr(T.optim, name)([table, scale], lr=0.1, **options)
+        for rows in ([1, 1, 7], [0, 7], [3]):
+            optimizer.zero_grad()
+            (T.nn.functional.embedding(T.tensor(rows), table, sparse=T is distnn) * scale).sum().backward()
+            optimizer.step()
+        return [table, scale]
+
+    assert_same(run(distnn), run(torch))
+
+
 def test_settings_as_tensors_and_numpy_numbers():
     def run(T):
         return train(T, T.optim.Adam(parameters(T), lr=T.tensor(0.1), eps=np.float32(0.01)), range(5))
@@ -300,3 +314,19 @@ def test_lbfgs_visits_the_same_points_and_resumes(options):
     assert_same(minimise(distnn, ours, params[distnn], 2), minimise(torch, theirs, params[torch], 2), 1e-6)
     ours.load_state_dict(converted(theirs.state_dict(), distnn))
     assert_same(minimise(distnn, ours, params[distnn], 2), minimise(torch, theirs, params[torch], 2), 1e-6)
+
+
+@pytest.mark.parametrize("size", [5003, 140_000])  # within the fused kernel's range, and beyond it
+def test_lbfgs_on_long_vectors(size):
+    def run(T):
+        (x,) = parameters(T, [(size,)], "float64")
+        scales = T.linspace(1, 9, size, dtype=T.float64)
+
+        def closure():
+            x.grad = x.detach() * scales
+            return x.grad.dot(x.detach()) / 2
+
+        T.optim.LBFGS([x], max_iter=6, history_size=3).step(closure)
+        return x
+
+    assert_same(run(distnn), run(torch), 1e-8)

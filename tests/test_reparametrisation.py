@@ -34,7 +34,7 @@ def assert_same(run):
     for (our_text, ours), (their_text, theirs) in zip(run(distnn), run(torch), strict=True):
         assert (our_text, list(ours)) == (their_text, list(theirs))
         for key in ours:
-            np.testing.assert_allclose(ours[key], theirs[key], rtol=1e-4, atol=1e-5, strict=True, err_msg=key)
+            np.testing.assert_allclose(ours[key], theirs[key], rtol=1e-4, atol=1e-5, strict=True, err_msg=str(key))
 
 
 def train(T, module, shape):
@@ -64,6 +64,32 @@ def test_trains_and_is_removed(layer, options, method):
         return [*seen, snapshot(remove(module, name)), train(T, module, shape)]
 
     assert_same(run)
+
+
+@pytest.mark.parametrize("method", ["weight_norm", "spectral_norm"])
+def test_large_weights_to_the_second_derivative(method):
+    def run(T):
+        T.manual_seed(0)
+        layer = getattr(T.nn.utils.parametrizations, method)(T.nn.Linear(2101, 37, bias=False, dtype=T.float64))
+        params, weight = list(layer.parameters()), layer.weight
+        if T is torch and method == "weight_norm":  # its own op's second derivative takes the norms for constants
+            weight = params[0] * params[1] / params[1].norm(dim=1, keepdim=True)
+        loss = (weight @ T.randn(2101, 3, dtype=T.float64)).sin().sum()
+        plain = T.autograd.grad(loss, params, retain_graph=True)
+        penalty = sum((grad**2).sum() for grad in T.autograd.grad(loss, params, create_graph=True))
+        return [(method, dict(enumerate(x.numpy() for x in (*plain, *T.autograd.grad(penalty, params)))))]
+
+    assert_same(run)
+
+
+@pytest.mark.parametrize("layer", ["linear", "conv", "transposed"])
+def test_a_folded_batch_norm_changes_no_output(layer):
+    nn, (make, _, shape) = distnn.nn, LAYERS[layer]
+    distnn.manual_seed(0)
+    model = nn.Sequential(make(nn), nn.BatchNorm2d(3) if layer == "conv" else nn.BatchNorm1d(3))
+    train(distnn, model, shape)
+    folded, x = nn.utils.fuse_conv_bn_eval(*model.eval(), transpose=layer == "transposed"), distnn.randn(shape)
+    assert distnn.allclose(folded(x), model(x), atol=1e-5)
 
 
 def test_new_weight_norm_loads_the_old_keys():

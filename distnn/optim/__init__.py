@@ -6,3 +6,4 @@ from distnn.optim.adaptive import Adadelta, Adagrad, RMSprop, Rprop
 from distnn.optim.lbfgs import LBFGS
 from distnn.optim.optimizer import Optimizer
 from distnn.optim.sgd import ASGD, SGD
+from distnn.optim.sparse_adam import SparseAdam

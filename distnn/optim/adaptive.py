@@ -45,6 +45,9 @@ class Adagrad(OnePassOptimizer):
     def _buffer_names(self, group: Group) -> list[str]:
         return ["sum"]
 
+    def _ignores_zero_gradients(self, group: Group) -> bool:
+        return group["weight_decay"] == 0
+
     def _new_buffer(self, group: Group, name: str, param: Tensor) -> Tensor:
         return full_like(param, self.defaults["initial_accumulator_value"])
 

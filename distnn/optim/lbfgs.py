@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from distnn.autograd import no_grad
+from distnn.autograd.fusion import fused
 from distnn.core.tensor import Tensor
 from distnn.ops import namespace as ops
+from distnn.ops.tensor_lists import update_each
 from distnn.optim.line_search import StrongWolfe, Trial
 from distnn.optim.one_pass import State, check_at_least_zero, settings_of
 from distnn.optim.optimizer import Group, Optimizer, Params, evaluate
@@ -19,6 +21,10 @@ def _dot(a: Tensor, b: Tensor) -> float:
 
 def _largest(vector: Tensor) -> float:
     return vector.abs().max().item()
+
+
+def _moved(direction: Any, length: Any, param: Any) -> Any:
+    return param + length * direction
 
 
 class LBFGS(Optimizer):
@@ -58,8 +64,8 @@ class LBFGS(Optimizer):
 
     def _move(self, direction: Tensor, length: float) -> None:
         params = self._all_params()
-        for param, part in zip(params, direction.split([param.numel() for param in params])):
-            param.add_(part.view(param.shape), alpha=length)
+        parts = direction.split([param.numel() for param in params])
+        update_each(_moved, [params], [[part.view(param.shape) for param, part in zip(params, parts)]], [length])
 
     @no_grad()
     def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
@@ -108,7 +114,8 @@ class LBFGS(Optimizer):
             for name, newest in (("old_stps", move), ("old_dirs", change), ("ro", 1 / curvature)):
                 state[name] = [*state[name], newest][-group["history_size"] :]
             state["H_diag"] = curvature / _dot(change, change)
-        return _times_inverse_hessian(-grad, state), float(group["lr"])
+        inverses, history = list(map(float, state["ro"])), state["old_stps"] + state["old_dirs"]
+        return _times_inverse_hessian(-grad, float(state["H_diag"]), inverses, *history), float(group["lr"])
 
     def _search(self, closure: Callable[[], Any], state: State, start: Trial, budget: int) -> Trial:
         """The best length along `state["d"]`. The parameters end where they began."""
@@ -124,13 +131,17 @@ class LBFGS(Optimizer):
         return StrongWolfe(attempt, start, budget, _largest(direction)).search(state["t"])
 
 
-def _times_inverse_hessian(vector: Tensor, state: State) -> Tensor:
-    """The two-loop recursion. It works in `vector`'s memory."""
-    history, weights = list(zip(state["old_stps"], state["old_dirs"], map(float, state["ro"]))), []
+@fused("two_loop")
+def _times_inverse_hessian(
+    vector: Tensor, diagonal: float, inverses: list[float], *moves_and_changes: Tensor
+) -> Tensor:
+    """The two-loop recursion."""
+    history = list(zip(moves_and_changes, moves_and_changes[len(inverses) :], inverses))
+    vector, weights = vector.clone(), []
     for move, change, inverse in reversed(history):
         weights.append(_dot(move, vector) * inverse)
         vector.add_(change, alpha=-weights[-1])
-    vector.mul_(float(state["H_diag"]))
+    vector.mul_(diagonal)
     for move, change, inverse in history:
         vector.add_(move, alpha=weights.pop() - _dot(change, vector) * inverse)
     return vector

@@ -12,8 +12,10 @@ from distnn.autograd import enable_grad
 from distnn.core import dtypes
 from distnn.core.tensor import Tensor
 from distnn.ops.creation import tensor, zeros_like
+from distnn.ops.row_gradient import RowGradient
 from distnn.ops.tensor_lists import gradients_of, update_each
 from distnn.optim.optimizer import Group, Optimizer, Params, evaluate
+from distnn.optim.row_update import update_sparsely
 from distnn_kernels.formula import Formula
 
 State = dict[str, Any]
@@ -45,6 +47,10 @@ class OnePassOptimizer(Optimizer):
     def _rule(self, group: Group, clock: Any) -> Rule:
         raise NotImplementedError
 
+    def _ignores_zero_gradients(self, group: Group) -> bool:
+        """If so, the rows of a table that a `sparse=True` lookup did not use can be skipped."""
+        return False
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = evaluate(closure)
         for group in self.param_groups:
@@ -70,12 +76,15 @@ class OnePassOptimizer(Optimizer):
             return self._buffers(group, name, params)
 
     def _update(self, group: Group, rule: Rule, params: list[Tensor], buffers: list[list[Tensor]]) -> None:
-        formula, settings = rule
+        (formula, settings), grads = rule, gradients_of(params)
         if group.get("differentiable"):
             for targets in zip(params, *buffers):
                 _update_in_graph(formula, targets, settings)
+        elif RowGradient in map(type, grads) and self._ignores_zero_gradients(group):
+            for param, *own in zip(params, *buffers):
+                update_sparsely(formula, param, own, settings)
         else:
-            update_each(formula, [params, *buffers], [gradients_of(params)], settings)
+            update_each(formula, [params, *buffers], [grads], settings)
 
     def _check_loaded(self, state: State, param: Tensor, group: Group, number: int) -> None:
         for name in self._buffer_names(self.defaults | group) if state else ():
@@ -100,11 +109,6 @@ class OnePassOptimizer(Optimizer):
                     own[name] = host_scalar(value)
 
 
-def update(formula: Formula, param: Tensor, buffers: Sequence[Tensor], settings: Sequence[float]) -> None:
-    """Apply a formula to one parameter, in place and outside the graph."""
-    update_each(formula, [[target] for target in (param, *buffers)], [gradients_of([param])], settings)
-
-
 @enable_grad()
 def _update_in_graph(formula: Formula, targets: Sequence[Tensor], settings: Sequence[Any]) -> None:
     # The graph saves the old values, so it gets copies.
@@ -115,6 +119,8 @@ def _update_in_graph(formula: Formula, targets: Sequence[Tensor], settings: Sequ
 
 @functools.cache
 def _prepared(formula: Formula, maximize: bool, decay: str | None, settings: int) -> Formula:
+    """`formula`, which has this many settings, with the weight decay as one more in front."""
+
     def after_decay(grad: Any, weight_decay: Any, *others: Any) -> Any:
         own_settings, (param, *buffers) = others[:settings], others[settings:]
         grad = -grad if maximize else grad

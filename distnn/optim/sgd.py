@@ -64,6 +64,9 @@ class SGD(OnePassOptimizer):
     def _buffer_names(self, group: Group) -> list[str]:
         return ["momentum_buffer"] if group["momentum"] != 0 else []
 
+    def _ignores_zero_gradients(self, group: Group) -> bool:
+        return group["momentum"] == 0 and group["weight_decay"] == 0
+
     def _tick(self, group: Group, state: State) -> bool:
         return "momentum_buffer" in state
 

@@ -12,9 +12,9 @@ from distnn.nn.utils.spectral_norm import (
     as_matrix,
     check_iterations,
     iterate_power,
+    normalised,
     output_axis,
     random_vectors,
-    singular_value,
 )
 from distnn.nn.utils.weight_norm import lengths_of, with_lengths
 
@@ -65,10 +65,9 @@ class _SpectralNorm(Module):
     def forward(self, weight: Tensor) -> Tensor:
         if weight.ndim == 1:
             return F.normalize(weight, dim=0, eps=self.eps)
-        matrix = as_matrix(weight, self.dim)
         if self.training:
-            iterate_power(matrix, self._u, self._v, self.n_power_iterations, self.eps)
-        return weight / singular_value(matrix, self._u, self._v)
+            iterate_power(as_matrix(weight.detach(), self.dim), self._u, self._v, self.n_power_iterations, self.eps)
+        return normalised(weight, self.dim, self._u, self._v)
 
     def right_inverse(self, value: Tensor) -> Tensor:
         return value

@@ -3,7 +3,8 @@
 from typing import Any
 
 from distnn.autograd import no_grad
-from distnn.core.tensor import Tensor
+from distnn.autograd.fusion import fused
+from distnn.core.tensor import Tensor, common_device
 from distnn.nn import functional as F
 from distnn.nn.modules.conv import _ConvTransposeNd
 from distnn.nn.modules.module import Module
@@ -21,7 +22,8 @@ def check_iterations(count: int) -> None:
 
 
 def as_matrix(weight: Tensor, dim: int) -> Tensor:
-    return (weight.movedim(dim, 0) if dim else weight).reshape(weight.size(dim), -1)
+    weight = weight.movedim(dim, 0) if dim else weight
+    return weight if weight.ndim == 2 else weight.reshape(len(weight), -1)
 
 
 def random_vectors(matrix: Tensor, eps: float) -> list[Tensor]:
@@ -37,9 +39,19 @@ def iterate_power(matrix: Tensor, left: Tensor, right: Tensor, count: int, eps: 
         right.copy_(F.normalize(left @ matrix, dim=0, eps=eps))
 
 
-def singular_value(matrix: Tensor, left: Tensor, right: Tensor) -> Tensor:
+def normalised(weight: Tensor, dim: int, left: Tensor, right: Tensor) -> Tensor:
+    """The weight over the singular value that these vectors give."""
+    common_device(weight, left, right)
     # The graph gets copies, since another forward pass may change the vectors before backward runs.
-    return left.clone().dot(matrix @ right.clone())
+    matrix = _over_singular_value(as_matrix(weight, dim), left.clone(), right.clone())
+    if dim:
+        return matrix.view(weight.movedim(dim, 0).shape).movedim(0, dim).contiguous()
+    return matrix if weight.ndim == 2 else matrix.view(weight.shape)
+
+
+@fused("spectral_norm")
+def _over_singular_value(matrix: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    return matrix / left.dot(matrix @ right)
 
 
 class SpectralNorm(WeightHook):
@@ -52,10 +64,9 @@ class SpectralNorm(WeightHook):
 
     def compute_weight(self, module: Module, do_power_iteration: bool = False) -> Tensor:
         weight, left, right = self.sources(module)
-        matrix = as_matrix(weight, self.dim)
         if do_power_iteration:
-            iterate_power(matrix.t(), right, left, self.n_power_iterations, self.eps)
-        return weight / singular_value(matrix, left, right)
+            iterate_power(as_matrix(weight.detach(), self.dim).t(), right, left, self.n_power_iterations, self.eps)
+        return normalised(weight, self.dim, left, right)
 
     def __call__(self, module: Module, inputs: Any) -> None:
         setattr(module, self.name, self.compute_weight(module, module.training))

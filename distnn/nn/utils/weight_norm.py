@@ -1,7 +1,8 @@
 """Weight normalisation: a weight as a length times a direction."""
 
+from distnn.autograd.fusion import fused
 from distnn.core.size import axis_of
-from distnn.core.tensor import Tensor
+from distnn.core.tensor import Tensor, common_device
 from distnn.linalg import vector_norm
 from distnn.nn.modules.module import Module
 from distnn.nn.parameter import Parameter
@@ -18,6 +19,12 @@ def lengths_of(weight: Tensor, dim: int) -> Tensor:
 
 
 def with_lengths(direction: Tensor, lengths: Tensor, dim: int) -> Tensor:
+    common_device(direction, lengths)
+    return _with_lengths(direction, lengths, dim)
+
+
+@fused("weight_norm")
+def _with_lengths(direction: Tensor, lengths: Tensor, dim: int) -> Tensor:
     return direction * (lengths / lengths_of(direction, dim))
 
 

@@ -47,6 +47,12 @@ def _words(place: Value) -> Pointer:
 
 
 @emitted
+def data_of(array: Value, like: Pointer) -> Pointer:
+    """The elements of the array object at an address, taken to be of `like`'s dtype."""
+    return Pointer.at(_words(array)[_DATA], like.dtype)
+
+
+@emitted
 def _c_int(word: Pointer) -> Value:
     return Pointer.at(word.address(), INT32)[0].to(INT64)
 

@@ -15,6 +15,8 @@ from distnn_kernels.cpu.fused import (
     softmax,
     statistics,
     total_loss,
+    two_loop,
+    weight_norms,
 )
 
 FUSED = {
@@ -32,4 +34,6 @@ FUSED = {
     **softmax.KERNELS,
     **statistics.KERNELS,
     **total_loss.KERNELS,
+    **two_loop.KERNELS,
+    **weight_norms.KERNELS,
 }
