@@ -50,4 +50,8 @@ CASES = [
     interpolate(PHOTOS, size=(77, 50), mode="bilinear", antialias=True),
     interpolate(SIGNALS, scale_factor=1.7, mode="linear"),
     interpolate(VOLUMES, scale_factor=2, mode="trilinear"),
+    grid_sample(SMALL, (9, 9), "bilinear"),
+    grid_sample(PHOTOS, (128, 128), "bilinear"),
+    grid_sample(ODD, (50, 50), "bicubic"),
+    grid_sample(VOLUMES, (16, 16, 16), "bilinear"),
 ]

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distnn_kernels.layout import ceil_div
+
 
 class Window(NamedTuple):
     """Along one axis, tap `k` of output `o` reads input `o * stride - padding + k * dilation`, if that exists."""
@@ -16,6 +18,21 @@ class Window(NamedTuple):
     stride: int
     padding: int
     dilation: int
+
+    @property
+    def reach(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    def outputs_of(self, tap: int) -> range:
+        """The outputs at which a tap reads a real input."""
+        shift = tap * self.dilation - self.padding
+        return range(
+            max(0, ceil_div(-shift, self.stride)), min(self.outputs, ceil_div(self.inputs - shift, self.stride))
+        )
+
+    def reversed(self) -> "Window":
+        """With stride one: the window that, with its taps in reverse, maps the outputs back to the inputs."""
+        return self._replace(inputs=self.outputs, outputs=self.inputs, padding=self.reach - 1 - self.padding)
 
 
 class Spans:

@@ -14,6 +14,7 @@ from distnn.core.tensor import Tensor, common_device
 from distnn.nn.functional.pools import adaptive_average
 from distnn.ops.resampling import Shape, resample
 from distnn_kernels.axis_maps import AxisMap, AxisMaps
+from distnn_kernels.interpolation import cubic_weight, tap_weights
 
 __all__ = ["interpolate", "upsample", "upsample_bilinear", "upsample_nearest"]
 
@@ -25,19 +26,6 @@ _AXES = dict.fromkeys((*_NEAREST, "area"), (1, 2, 3)) | {
     "lanczos": (2,),
     "trilinear": (3,),
 }
-
-
-def cubic_weight(distance: Any, sharpness: float, near: bool) -> Any:
-    """Keys' cubic filter, for distances up to one if `near` and otherwise from one to two."""
-    if near:
-        return ((sharpness + 2) * distance - (sharpness + 3)) * distance * distance + 1
-    return (((distance - 5) * distance + 8) * distance - 4) * sharpness
-
-
-def cubic_weights(fraction: Any) -> list[Any]:
-    """For the four neighbours of a position that lies `fraction` past the second."""
-    distances = (fraction + 1, fraction, 1 - fraction, 2 - fraction)
-    return [cubic_weight(distance, -0.75, tap in (1, 2)) for tap, distance in enumerate(distances)]
 
 
 # For each mode with antialiasing, its filter's radius and its weight at a distance within that.
@@ -59,7 +47,8 @@ def _interpolating(inputs: int, positions: np.ndarray, cubic: bool) -> AxisMap:
     positions = positions if cubic else np.maximum(positions, 0)
     below = np.minimum(np.floor(positions), inputs - 1)
     fraction = (positions - below).clip(0, 1)
-    taps, weights = (range(-1, 3), cubic_weights(fraction)) if cubic else (range(2), [1 - fraction, fraction])
+    taps = range(-1, 3) if cubic else range(2)
+    weights = tap_weights(fraction, len(taps))
     return AxisMap.from_table(inputs, np.add.outer(below, taps).clip(0, inputs - 1), np.stack(weights, 1))
 
 

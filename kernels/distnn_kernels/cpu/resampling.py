@@ -161,3 +161,9 @@ def resample(x: np.ndarray, maps: AxisMaps) -> np.ndarray:
         _resample[dtype](images * lines, images * cycles, target, x, *arguments)
         x = target
     return result
+
+
+def resample_rows(target: np.ndarray, source: np.ndarray, columns: AxisMap) -> None:
+    """Map each row of dense memory, whatever shapes the two arrays have."""
+    [(_, cycles, arguments)], rows = _plan((columns,), 1, source.dtype), source.size // columns.inputs
+    _resample[source.dtype](rows, rows * cycles, target, source, *arguments)
