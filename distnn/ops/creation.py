@@ -15,6 +15,10 @@ from distnn.ops.declaration import op
 from distnn.ops.formats import check_layout, strides_for, strides_like
 from distnn_kernels.cpu.arrays import standalone
 
+_UNINITIALISED = object()
+_BOXED, _NUMPY, _NUMBER, _NESTED = (np.generic, Tensor), (np.ndarray, np.generic), (int, float), (list, tuple)
+_PLAIN_NUMBERS = frozenset([bool, int, float])
+
 
 def finished(result: Tensor, requires_grad: bool) -> Tensor:
     return result.requires_grad_() if requires_grad else result
@@ -22,8 +26,8 @@ def finished(result: Tensor, requires_grad: bool) -> Tensor:
 
 def number_for(dtype: dtypes.dtype, value: Any) -> bool | int | float:
     """A Python number of the dtype's kind, if `value` fits in the dtype."""
-    value = value.item() if isinstance(value, np.generic | Tensor) else value
-    if not isinstance(value, int | float):
+    value = value.item() if isinstance(value, _BOXED) else value
+    if not isinstance(value, _NUMBER):
         raise TypeError(f"expected a number, but got {type(value).__name__}")
     if dtype is dtypes.bool_:
         return bool(value)
@@ -55,34 +59,43 @@ def from_numpy(array: np.ndarray) -> Tensor:
 
 
 def _is_shareable(array: np.ndarray) -> bool:
-    steps = (stride for size, stride in zip(array.shape, array.strides) if size > 1)
-    return array.flags.c_contiguous or all(stride >= 0 and stride % array.itemsize == 0 for stride in steps)
+    if array.flags.c_contiguous:
+        return True
+    return all(size <= 1 or (step >= 0 and not step % array.itemsize) for size, step in zip(array.shape, array.strides))
 
 
 def _natural_dtype(data: Any) -> dtypes.dtype:
     if isinstance(data, Tensor):
         return data.dtype
-    if isinstance(data, np.ndarray | np.generic):
+    if isinstance(data, _NUMPY):
         return dtypes.from_numpy_dtype(data.dtype.newbyteorder("="))
-    if isinstance(data, int | float):
+    if isinstance(data, _NUMBER):
         return dtypes.of_number(data)
-    if isinstance(data, str | bytes | dict | set) or not hasattr(data, "__len__"):
+    if type(data) not in _NESTED and (isinstance(data, str | bytes | dict | set) or not hasattr(data, "__len__")):
         error = TypeError if isinstance(data, str) else RuntimeError
         raise error(f"Could not infer dtype of {type(data).__name__}")
     kinds = set(map(type, data))
-    if kinds <= {bool, int, float}:
-        found = {dtypes.of_number(kind()) for kind in kinds}
-    else:
-        found = set(map(_natural_dtype, data))
-    return functools.reduce(dtypes.promote_types, found) if found else dtypes.get_default_dtype()
+    if not kinds <= _PLAIN_NUMBERS:
+        return functools.reduce(dtypes.promote_types, set(map(_natural_dtype, data)))
+    if float in kinds or not kinds:
+        return dtypes.get_default_dtype()
+    return dtypes.int64 if int in kinds else dtypes.bool_
 
 
 def _without_tensors(data: Any) -> Any:
     if isinstance(data, Tensor):
         return data._device.kernels.to_host(data._array)
-    if isinstance(data, list | tuple) and not set(map(type, data)) <= {bool, int, float}:
+    if isinstance(data, _NESTED) and not set(map(type, data)) <= _PLAIN_NUMBERS:
         return [_without_tensors(part) for part in data]
     return data
+
+
+@np.errstate(all="ignore")
+def _host_array(data: Any, dtype: dtypes.dtype) -> np.ndarray:
+    try:
+        return np.array(_without_tensors(data), dtype.numpy, order="C")
+    except OverflowError as error:
+        raise RuntimeError(f"value cannot be converted to type {dtype} without overflow: {error}") from None
 
 
 @op(method=False)
@@ -101,13 +114,8 @@ def tensor(
     dtype = dtypes.checked(dtype, natural)
     if isinstance(data, Tensor):
         return finished(data.detach().to(device, dtype, copy=True), requires_grad)
-    try:
-        with np.errstate(all="ignore"):
-            array = np.array(_without_tensors(data), dtype.numpy, order="C")
-    except OverflowError as error:
-        raise RuntimeError(f"value cannot be converted to type {dtype} without overflow: {error}") from None
     device = devices.resolve(device)
-    return finished(wrap(device.kernels.from_host(array), device), requires_grad)
+    return finished(wrap(device.kernels.from_host(_host_array(data, dtype)), device), requires_grad)
 
 
 @op(method=False)
@@ -159,45 +167,85 @@ def construct(dtype: dtypes.dtype, args: tuple[Any, ...], device: Any = None) ->
 bind("__init__", _construct)
 
 
-@op(method=False)
-def empty(
-    *sizes: Any,
-    size: Any = None,
-    dtype: Any = None,
-    device: Any = None,
-    layout: Any = None,
-    requires_grad: bool = False,
-    pin_memory: bool = False,
-    memory_format: Any = None,
+def _allocated(
+    shape: tuple[int, ...], dtype: dtypes.dtype, strides: Any, device: devices.device, value: Any, requires_grad: bool
 ) -> Tensor:
-    check_layout(layout)
-    shape, device = new_shape(sizes if size is None else (size,)), devices.resolve(device)
-    numpy_type = dtypes.checked(dtype, dtypes.get_default_dtype()).numpy
-    array = device.kernels.empty(shape, numpy_type, strides_for(memory_format, shape, numpy_type.itemsize))
-    return finished(wrap(array, device), requires_grad)
+    if type(value) is int and not value:
+        array = device.kernels.zeros(shape, dtype.numpy, strides)
+    else:
+        array = device.kernels.empty(shape, dtype.numpy, strides)
+        if value is not _UNINITIALISED:
+            device.kernels.copy_into(array, number_for(dtype, value))
+    return wrap(array, device).requires_grad_() if requires_grad else wrap(array, device)
 
 
-@op(method=False)
-def empty_like(
-    input: Tensor,
-    *,
-    dtype: Any = None,
-    device: Any = None,
-    layout: Any = None,
-    requires_grad: bool = False,
-    pin_memory: bool = False,
-    memory_format: Any = None,
-) -> Tensor:
-    """Keeps the order of the input's strides, unless `memory_format` names another."""
-    check_layout(layout)
-    device, numpy_type = devices.resolve(device, common_device(input)), dtypes.checked(dtype, input.dtype).numpy
-    strides = strides_like(input, memory_format, numpy_type.itemsize)
-    return finished(wrap(device.kernels.empty(input._array.shape, numpy_type, strides), device), requires_grad)
+def _factory(value: Any) -> Callable[..., Tensor]:
+    """A function like `zeros`, for another value."""
+
+    def make(
+        *sizes: Any,
+        size: Any = None,
+        dtype: Any = None,
+        device: Any = None,
+        layout: Any = None,
+        requires_grad: bool = False,
+        pin_memory: bool = False,
+        memory_format: Any = None,
+    ) -> Tensor:
+        if layout is not None:
+            check_layout(layout)
+        shape = new_shape(sizes if size is None else (size,))
+        dtype = dtypes.get_default_dtype() if dtype is None else dtypes.checked(dtype, dtype)
+        strides = memory_format and strides_for(memory_format, shape, dtype.itemsize)
+        return _allocated(shape, dtype, strides, devices.resolve(device), value, requires_grad)
+
+    return make
 
 
-@method()
-def new_empty(self: Tensor, *sizes: Any, dtype: Any = None, device: Any = None, **options: Any) -> Tensor:
-    return empty(*sizes, dtype=dtype or self.dtype, device=self._device if device is None else device, **options)
+def _like_factory(value: Any) -> Callable[..., Tensor]:
+    """A function like `zeros_like`, for another value."""
+
+    def make(
+        input: Tensor,
+        *,
+        dtype: Any = None,
+        device: Any = None,
+        layout: Any = None,
+        requires_grad: bool = False,
+        pin_memory: bool = False,
+        memory_format: Any = None,
+    ) -> Tensor:
+        """Keeps the order of the input's strides, unless `memory_format` names another."""
+        if layout is not None:
+            check_layout(layout)
+        device, dtype = devices.resolve(device, common_device(input)), dtypes.checked(dtype, input.dtype)
+        strides = strides_like(input, memory_format, dtype.itemsize)
+        return _allocated(input._array.shape, dtype, strides, device, value, requires_grad)
+
+    return make
+
+
+def _new_factory(value: Any) -> Callable[..., Tensor]:
+    """A method like `new_zeros`, for another value."""
+
+    def make(self: Tensor, *sizes: Any, dtype: Any = None, device: Any = None, **options: Any) -> Tensor:
+        if dtype is None and device is None and not options:
+            return _allocated(new_shape(sizes), self.dtype, None, self._device, value, False)
+        device = self._device if device is None else device
+        return _factory(value)(*sizes, dtype=dtype or self.dtype, device=device, **options)
+
+    return make
+
+
+empty = op("empty", method=False)(_factory(_UNINITIALISED))
+zeros = op("zeros", method=False)(_factory(0))
+ones = op("ones", method=False)(_factory(1))
+empty_like = op("empty_like", method=False)(_like_factory(_UNINITIALISED))
+zeros_like = op("zeros_like", method=False)(_like_factory(0))
+ones_like = op("ones_like", method=False)(_like_factory(1))
+bind("new_empty", _new_factory(_UNINITIALISED))
+bind("new_zeros", _new_factory(0))
+bind("new_ones", _new_factory(1))
 
 
 @method()
@@ -205,51 +253,35 @@ def new_tensor(self: Tensor, data: Any, *, dtype: Any = None, device: Any = None
     return tensor(data, dtype=dtype or self.dtype, device=self._device if device is None else device, **options)
 
 
-def filling(make: Callable[..., Tensor], fill: Callable[..., Any]) -> Callable[..., Tensor]:
-    """`make`, one of the `empty` functions, followed by `fill(tensor)` and, if asked, `requires_grad_`."""
-
-    def filled(*args: Any, requires_grad: bool = False, **options: Any) -> Tensor:
-        result = make(*args, **options)
-        fill(result)
-        return finished(result, requires_grad)
-
-    return filled
-
-
-def _fill_with(value: Any) -> Callable[[Tensor], None]:
-    return lambda blank: blank._device.kernels.copy_into(blank._array, number_for(blank.dtype, value))
-
-
-zeros = op("zeros", method=False)(filling(empty, _fill_with(0)))
-ones = op("ones", method=False)(filling(empty, _fill_with(1)))
-zeros_like = op("zeros_like", method=False)(filling(empty_like, _fill_with(0)))
-ones_like = op("ones_like", method=False)(filling(empty_like, _fill_with(1)))
-bind("new_zeros", filling(new_empty, _fill_with(0)))
-bind("new_ones", filling(new_empty, _fill_with(1)))
-
-
 @op(method=False)
 def full(size: Any, fill_value: Any, *, dtype: Any = None, **options: Any) -> Tensor:
-    value = fill_value.item() if isinstance(fill_value, np.generic | Tensor) else fill_value
-    return filling(empty, _fill_with(value))(size, dtype=dtype or dtypes.of_number(value), **options)
+    value = fill_value.item() if isinstance(fill_value, _BOXED) else fill_value
+    return _factory(value)(size, dtype=dtype or dtypes.of_number(value), **options)
 
 
 @op(method=False)
 def full_like(input: Tensor, fill_value: Any, **options: Any) -> Tensor:
-    return filling(empty_like, _fill_with(fill_value))(input, **options)
+    return _like_factory(fill_value)(input, **options)
 
 
 @method()
 def new_full(self: Tensor, size: Any, fill_value: Any, **options: Any) -> Tensor:
-    return filling(new_empty, _fill_with(fill_value))(self, size, **options)
+    return _new_factory(fill_value)(self, size, **options)
 
 
 @op(method=False)
-def arange(start: Any = 0, end: Any = None, step: Any = 1, *, dtype: Any = None, **options: Any) -> Tensor:
-    bounds: tuple[Any, ...] = (0, start, step) if end is None else (start, end, step)
-    start, end, step = bounds = tuple(x.item() if isinstance(x, np.generic | Tensor) else x for x in bounds)
+def arange(
+    start: Any = 0, end: Any = None, step: Any = 1, *, dtype: Any = None, device: Any = None, **options: Any
+) -> Tensor:
+    if end is None:
+        start, end = 0, start
+    counts_up = type(start) is type(end) is type(step) is int and 0 <= start <= end < 2**32 and step > 0
+    if counts_up and (dtype is None or dtype is dtypes.int64) and not options:
+        device = devices.resolve(device)
+        return wrap(device.kernels.xp.arange(start, end, step, np.int64), device)
+    start, end, step = bounds = [x.item() if isinstance(x, _BOXED) else x for x in (start, end, step)]
     if dtype is dtypes.int64 and all(map(math.isfinite, bounds)):
-        start, end, step = bounds = tuple(map(int, bounds))
+        start, end, step = bounds = list(map(int, bounds))
     whole = not any(isinstance(x, float) for x in bounds)
     if step == 0 or not (math.isfinite(start) and math.isfinite(end)) or (end - start) * step < 0:
         raise RuntimeError(f"arange cannot go from {start} to {end} in steps of {step}")
@@ -257,4 +289,5 @@ def arange(start: Any = 0, end: Any = None, step: Any = 1, *, dtype: Any = None,
     if count >= 2**62:
         raise RuntimeError(f"arange from {start} to {end} in steps of {step} has too many elements")
     values = start + step * np.arange(count, dtype=np.int64 if whole else np.float64)
-    return tensor(values, dtype=dtype or (dtypes.int64 if whole else dtypes.get_default_dtype()), **options)
+    dtype = dtype or (dtypes.int64 if whole else dtypes.get_default_dtype())
+    return tensor(values, dtype=dtype, device=device, **options)

@@ -70,7 +70,7 @@ def strides_like(model: Tensor, given: Any, itemsize: int) -> tuple[int, ...] | 
     array = model._array
     if given is not None and given is not preserve_format:
         return strides_for(given, array.shape, itemsize)
-    if model.is_contiguous() or not is_dense(array.shape, array.strides, array.itemsize):
+    if model._private or array.flags.c_contiguous or not is_dense(array.shape, array.strides, array.itemsize):
         return None
     return tuple(stride // array.itemsize * itemsize for stride in array.strides)
 
@@ -88,11 +88,11 @@ def strides_in_order(shape: Any, itemsize: int, model_shape: Any, model_strides:
     return dense_strides(shape, axis_order(model_shape, [model_strides]), itemsize)
 
 
-def blank_result(model: Tensor, shape: tuple[int, ...], dtype: Any = None) -> Tensor:
-    """An op's uninitialised result. It looks contiguous, but follows a private model, so images stay channels-last."""
+def blank_result(model: Tensor, shape: tuple[int, ...], dtype: Any = None, zeroed: bool = False) -> Tensor:
+    """A tensor for an op to fill. It looks contiguous, but follows a private model, so images stay channels-last."""
     array, device = model._array, model._device
-    dtype = dtype or array.dtype
+    dtype, allocate = dtype or array.dtype, device.kernels.zeros if zeroed else device.kernels.empty
     if not model._private or array.ndim != len(shape):
-        return wrap(device.kernels.empty(shape, dtype), device)
+        return wrap(allocate(shape, dtype), device)
     strides = strides_in_order(shape, dtype.itemsize, array.shape, array.strides)
-    return wrap_result(device.kernels.empty(shape, dtype, strides), device)
+    return wrap_result(allocate(shape, dtype, strides), device)

@@ -50,7 +50,10 @@ def take_at(input: Tensor, axes: Sequence[int], indices: Sequence[Tensor]) -> Te
 def index_backward(
     grad: Tensor, needs: Any, shape: tuple[int, ...], axes: Sequence[int], *indices: Tensor
 ) -> tuple[Tensor]:
-    return (put_at(grad.new_zeros(shape), axes, indices, grad, accumulate=True),)
+    kernels = grad._device.kernels
+    total = kernels.zeros(shape, grad._array.dtype)
+    kernels.put(total, [index._array for index in indices], grad._array, True, axes)
+    return (record(wrap(total, grad._device), index_put_backward, (None, grad), axes, True, *indices),)
 
 
 def put_at(target: Tensor, axes: Sequence[int], indices: Sequence[Tensor], values: Tensor, accumulate: bool) -> Tensor:
@@ -200,12 +203,21 @@ def _plain_view(input: Tensor, key: Any) -> Tensor | None:
         return None
 
 
+def _are_leading_indices(input: Tensor, parts: tuple[Any, ...]) -> bool:
+    for part in parts:
+        if type(part) is not Tensor or part.dtype is not dtypes.int64 or part._device is not input._device:
+            return False
+        if not part._array.ndim:
+            return False
+    return 0 < len(parts) <= input._array.ndim
+
+
 @method()
 def __getitem__(self: Tensor, key: Any) -> Tensor:
     if type(key) is int:
         return sliced(self, (key, ...))
-    if type(key) is Tensor and key.dtype is dtypes.int64 and key._device is self._device and key.ndim and self.ndim:
-        return take_at(self, (0,), (key,))
+    if _are_leading_indices(self, parts := key if type(key) is tuple else (key,)):
+        return take_at(self, range(len(parts)), parts)
     if (view := _plain_view(self, key)) is not None:
         return view
     basic, axes, indices = _parse(self, key)

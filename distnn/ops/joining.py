@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,8 +18,6 @@ from distnn_kernels.formula import identity
 
 Keys = Sequence[tuple[Any, ...]]
 
-_SMALL_ELEMENTS = 4096  # below this, calling a kernel for a part costs more than copying it
-
 
 def _blank_for(parts: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:
     dtype = functools.reduce(dtypes.promote_types, {part.dtype for part in parts})
@@ -36,18 +33,11 @@ def _assemble(parts: Sequence[Tensor], keys: Keys, result: Tensor, backward: Any
     return record(result, backward, parts, keys)
 
 
-def _join_small(parts: Sequence[Tensor], arrays: Sequence[Any], axis: int, shape: tuple[int, ...]) -> Any:
-    """The arrays concatenated in one call, if they are small and need no conversion; otherwise None."""
-    first = parts[0]
-    dtype, device = first._array.dtype, first._device
-    if math.prod(shape) > _SMALL_ELEMENTS * len(parts):
-        return None
-    for part in parts:
-        if part._private or part._device is not device or part._array.dtype is not dtype:
-            return None
-    joined = device.kernels.empty(shape, dtype)
-    device.kernels.join_into(joined, arrays, axis)
-    return joined
+def _joined_at_once(parts: Sequence[Tensor], arrays: tuple[Any, ...], dim: int, new_axis: bool) -> Tensor | None:
+    """The result, outside the graph, if the device's short way serves these arrays. That shows that they fit."""
+    device = parts[0]._device
+    array = device.kernels.joined(arrays, operator.index(dim), new_axis)
+    return None if array is None else wrap(array, device)
 
 
 def cat_backward(grad: Tensor, needs: Any, keys: Keys) -> list[Tensor | None]:
@@ -64,13 +54,13 @@ def stack_backward(grad: Tensor, needs: Any, keys: Keys) -> list[Tensor | None]:
     return cat_backward(grad, needs, keys)
 
 
-def _arrays(tensors: Sequence[Tensor], name: str, error: type[Exception]) -> list[Any]:
-    if not isinstance(tensors, list | tuple):
+def _arrays(tensors: Sequence[Tensor], name: str, error: type[Exception]) -> tuple[Any, ...]:
+    if not isinstance(tensors, (list, tuple)):
         raise TypeError(f"{name}() takes a list or a tuple of tensors, not {type(tensors).__name__}")
     if not tensors:
         raise error(f"{name}() expected a non-empty list of Tensors")
     try:
-        return [tensor._array for tensor in tensors]
+        return tuple([tensor._array for tensor in tensors])
     except AttributeError:
         raise TypeError(f"{name}() takes tensors, but got {[type(tensor).__name__ for tensor in tensors]}") from None
 
@@ -80,9 +70,20 @@ def _spans(axis: int, sizes: Sequence[int]) -> Keys:
     return [(*before, slice(end - size, end)) for size, end in zip(sizes, itertools.accumulate(sizes))]
 
 
+@functools.lru_cache(1024)
+def _equal_spans(axis: int, total: int, step: int) -> Keys:
+    if step < 0 or (step == 0 and total):
+        raise RuntimeError(f"cannot split a dimension of size {total} into pieces of size {step}")
+    return _spans(axis, [min(step, total - start) for start in range(0, total, step)] if total else [0])
+
+
 @op("cat", "concat", "concatenate", method=False)
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     arrays = _arrays(tensors, "cat", ValueError)
+    if (result := _joined_at_once(tensors, arrays, dim, False)) is not None:
+        if (parents := parents_of(tensors)) is None:
+            return result
+        return attach(result, cat_backward, parents, _spans(dim % result.ndim, [array.shape[dim] for array in arrays]))
     # An empty vector joins anything, and only takes part in type promotion.
     shape = arrays[0].shape
     if shape == (0,):
@@ -102,10 +103,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
             )
         sizes.append(own[axis])
     shape = (*before, sum(sizes), *after)
-    if (joined := _join_small(tensors, arrays, axis, shape)) is None:
-        return _assemble(tensors, _spans(axis, sizes), _blank_for(tensors, shape), cat_backward)
-    result, parents = wrap(joined, tensors[0]._device), parents_of(tensors)
-    return result if parents is None else attach(result, cat_backward, parents, _spans(axis, sizes))
+    return _assemble(tensors, _spans(axis, sizes), _blank_for(tensors, shape), cat_backward)
 
 
 def _places(axis: int, count: int) -> Keys:
@@ -118,6 +116,9 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     arrays = _arrays(tensors, "stack", RuntimeError)
     own, count = arrays[0].shape, len(arrays)
     axis = axis_of(dim, len(own) + 1)
+    if (result := _joined_at_once(tensors, arrays, axis, True)) is not None:
+        parents = parents_of(tensors)
+        return result if parents is None else attach(result, stack_backward, parents, _places(axis, count))
     for number, array in enumerate(arrays):
         if array.shape != own:
             raise RuntimeError(
@@ -125,14 +126,7 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
                 f"and {list(array.shape)} at entry {number}"
             )
     shape = (*own[:axis], count, *own[axis:])
-    if axis == len(own):
-        joined = _join_small(tensors, [array[..., None] for array in arrays], axis, shape)
-    else:  # the new dimension is the slower part of the next one
-        joined = _join_small(tensors, arrays, axis, (*own[:axis], count * own[axis], *own[axis + 1 :]))
-    if joined is None:
-        return _assemble(tensors, _places(axis, count), _blank_for(tensors, shape), stack_backward)
-    result, parents = wrap(joined.reshape(shape), tensors[0]._device), parents_of(tensors)
-    return result if parents is None else attach(result, stack_backward, parents, _places(axis, count))
+    return _assemble(tensors, _places(axis, count), _blank_for(tensors, shape), stack_backward)
 
 
 def _joined_as(name: str, tensors: Sequence[Tensor], widen: Callable[[Tensor], Tensor], dim: int) -> Tensor:
@@ -187,15 +181,11 @@ def split(
 ) -> tuple[Tensor, ...]:
     axis, total = indexed_axis(tensor, dim, "split")
     sections = split_size if split_size_or_sections is None else split_size_or_sections
-    if isinstance(sections, list | tuple):
-        sizes = integers(sections)
-        if sum(sizes) != total or min(sizes, default=0) < 0:
-            raise RuntimeError(f"split expects sizes that are non-negative and sum to {total}, but got {list(sizes)}")
-    else:
-        step = operator.index(sections)
-        if step < 0 or (step == 0 and total):
-            raise RuntimeError(f"cannot split a dimension of size {total} into pieces of size {step}")
-        sizes = (step,) * ((total - 1) // step) + ((total - 1) % step + 1,) if total else (0,)
+    if not isinstance(sections, (list, tuple)):
+        return cut(tensor, _equal_spans(axis, total, operator.index(sections)))
+    sizes = integers(sections)
+    if sum(sizes) != total or min(sizes, default=0) < 0:
+        raise RuntimeError(f"split expects sizes that are non-negative and sum to {total}, but got {list(sizes)}")
     return cut(tensor, _spans(axis, sizes))
 
 
@@ -244,10 +234,10 @@ def dsplit(input: Tensor, indices_or_sections: Any) -> tuple[Tensor, ...]:
 
 @op()
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
-    total = indexed_axis(input, dim, "chunk")[1]
+    (axis, total), chunks = indexed_axis(input, dim, "chunk"), operator.index(chunks)
     if chunks <= 0:
         raise RuntimeError(f"chunk expects `chunks` to be greater than 0, got: {chunks}")
-    return split(input, -(-total // chunks) if total else [0] * chunks, dim)
+    return cut(input, _equal_spans(axis, total, -(-total // chunks)) if total else _spans(axis, [0] * chunks))
 
 
 @op()

@@ -94,9 +94,8 @@ def flip_backward(grad: Tensor, needs: Any, axes: Shape) -> tuple[Tensor]:
 def flip(input: Tensor, *order: Any, dims: Any = None) -> Tensor:
     array = input._array
     axes = axes_of(integers(order if dims is None else (dims,)), array.ndim)
-    key = [slice(None, None, -1 if axis in axes else 1) for axis in range(array.ndim)]
     result = blank_result(input, array.shape)
-    input._device.kernels.copy_into(result._array, array[(*key, ...)])
+    input._device.kernels.flip_into(result._array, array, axes if array.ndim else ())
     return record(result, flip_backward, (input,), axes)
 
 

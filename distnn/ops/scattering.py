@@ -37,9 +37,9 @@ def gathered(input: Tensor, axis: int, index: Tensor, wraps: bool = False) -> Te
 def gather_backward(
     grad: Tensor, needs: Any, shape: tuple[int, ...], axis: int, index: Tensor, wraps: bool
 ) -> tuple[Tensor]:
-    total = blank_result(grad, shape)
-    grad._device.kernels.copy_into(total._array, 0)
-    return (scatter_into(total, axis, index, grad, "sum", wraps),)
+    total, kernels = blank_result(grad, shape, zeroed=True), grad._device.kernels
+    kernels.write_along(total._array, axis, index._array, grad._array, "sum", wraps)
+    return (record(total, scatter_backward, (None, grad), axis, "sum", wraps, index),)
 
 
 def write_indexed(

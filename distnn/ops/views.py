@@ -1,5 +1,6 @@
 """Ops whose results share their input's memory."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ from distnn.ops.creation import arange
 from distnn.ops.declaration import op
 
 
+@functools.lru_cache(4096)
 def _resolved(shape: tuple[int, ...], count: int) -> tuple[int, ...]:
     """`shape` with its -1, if any, worked out."""
     known = math.prod(shape)
@@ -66,7 +68,7 @@ def _reinterpreted(input: Tensor, dtype: dtypes.dtype) -> Tensor:
 @method()
 def view(self: Tensor, *sizes: Any, size: Any = None, dtype: Any = None) -> Tensor:
     """`view(*shape)` or `view(dtype)`"""
-    if dtype is not None or (len(sizes) == 1 and type(sizes[0]) is dtypes.dtype):
+    if dtype is not None or (sizes and type(sizes[0]) is dtypes.dtype):
         return _reinterpreted(self, dtypes.checked(dtype or sizes[0], self.dtype))
     shape = _resolved(integers(sizes if size is None else (size,)), self._array.size)
     array = self._device.kernels.reshaped(self._exposed(), shape)
@@ -137,7 +139,7 @@ def atleast_3d(*tensors: Any) -> Any:
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     shape = input._array.shape
     axis = axis_of(dim, len(shape) + 1)
-    return reshaped(input, shape[:axis] + (1,) + shape[axis:])
+    return record_view(input, input._exposed().reshape(shape[:axis] + (1,) + shape[axis:]), view_backward, shape)
 
 
 @op()
@@ -155,21 +157,33 @@ def permuted(input: Tensor, order: Sequence[int]) -> Tensor:
     return record_view(input, input._exposed().transpose(order), permute_backward, order)
 
 
+@functools.lru_cache(1024)
+def _permutation(order: tuple[int, ...], ndim: int) -> tuple[int, ...]:
+    if len(order) != ndim:
+        raise RuntimeError(f"permute: a tensor of {ndim} dimensions cannot take the order {list(order)}")
+    return axes_of(order, ndim)
+
+
 @op()
 def permute(input: Tensor, *order: Any, dims: Any = None) -> Tensor:
-    order = integers(order if dims is None else (dims,))
-    if len(order) != input._array.ndim:
-        raise RuntimeError(f"permute: a tensor of {input._array.ndim} dimensions cannot take the order {list(order)}")
-    return permuted(input, axes_of(order, len(order)))
+    order = _permutation(integers(order if dims is None else (dims,)), input._array.ndim)
+    return record_view(input, input._exposed().transpose(order), permute_backward, order)
+
+
+def transpose_backward(grad: Tensor, needs: Any, dim0: int, dim1: int) -> tuple[Tensor]:
+    return (transpose(grad, dim0, dim1),)
 
 
 @op("transpose", "swapaxes", "swapdims")
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
-    order = list(range(input._array.ndim))
-    first, second = axis_of(dim0, len(order)), axis_of(dim1, len(order))
-    if order:
-        order[first], order[second] = second, first
-    return permuted(input, order)
+    array = input._exposed()
+    try:
+        swapped = array.swapaxes(dim0, dim1)
+    except IndexError:  # unless a scalar is left as it is, `axis_of` raises the error that users know
+        axis_of(dim0, array.ndim)
+        axis_of(dim1, array.ndim)
+        swapped = array[...]
+    return record_view(input, swapped, transpose_backward, dim0, dim1)
 
 
 @op()
@@ -212,22 +226,29 @@ def expand_backward(grad: Tensor, needs: Any) -> tuple[Tensor]:
     return (grad,)
 
 
-@method()
-def expand(self: Tensor, *sizes: Any, size: Any = None) -> Tensor:
-    wanted, array = integers(sizes if size is None else (size,)), self._exposed()
-    added = len(wanted) - array.ndim
+@functools.lru_cache(4096)
+def _expansion(wanted: tuple[int, ...], own: tuple[int, ...], steps: tuple[int, ...]) -> tuple[list[int], list[int]]:
+    """(shape, strides)"""
+    added = len(wanted) - len(own)
     if added < 0:
-        raise RuntimeError(f"expand: {list(wanted)} has fewer dimensions than the tensor's shape {list(array.shape)}")
+        raise RuntimeError(f"expand: {list(wanted)} has fewer dimensions than the tensor's shape {list(own)}")
     shape, strides = [], []
-    for dim, (new, old, stride) in enumerate(zip(wanted, (1,) * added + array.shape, (0,) * added + array.strides)):
+    for dim, (new, old, stride) in enumerate(zip(wanted, (1,) * added + own, (0,) * added + steps)):
         new = old if new == -1 and dim >= added else new
         if new < 0 or old not in (1, new):
             raise RuntimeError(
                 f"The expanded size of the tensor ({new}) must match the existing size ({old}) at non-singleton "
-                f"dimension {dim}.  Target sizes: {list(wanted)}.  Tensor sizes: {list(array.shape)}"
+                f"dimension {dim}.  Target sizes: {list(wanted)}.  Tensor sizes: {list(own)}"
             )
         shape.append(new)
         strides.append(stride if new == old else 0)
+    return shape, strides
+
+
+@method()
+def expand(self: Tensor, *sizes: Any, size: Any = None) -> Tensor:
+    array = self._exposed()
+    shape, strides = _expansion(integers(sizes if size is None else (size,)), array.shape, array.strides)
     return record_view(self, self._device.kernels.restrided(array, shape, strides), expand_backward)
 
 

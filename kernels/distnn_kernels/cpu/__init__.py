@@ -4,6 +4,7 @@ import numpy as xp  # for what NumPy and CuPy do alike and well: sorting, search
 
 from distnn_kernels.cpu.array_lists import *
 from distnn_kernels.cpu.arrays import *
+from distnn_kernels.cpu.block_copies import *
 from distnn_kernels.cpu.convolution import *
 from distnn_kernels.cpu.ctc import *
 from distnn_kernels.cpu.extremes import *

@@ -10,7 +10,6 @@ __all__ = [
     "counterpart",
     "from_host",
     "is_writable",
-    "join_into",
     "memory_of",
     "overlaps_partly",
     "reshaped",
@@ -70,11 +69,6 @@ def memory_of(array: np.ndarray) -> tuple[np.ndarray, int]:
     offset, misalignment = divmod(address(array) - address(root), array.itemsize)
     memory = spanned(root).view(np.uint8)[misalignment:]
     return memory[: memory.size - memory.size % array.itemsize].view(array.dtype), offset
-
-
-def join_into(target: np.ndarray, arrays: Sequence[np.ndarray], axis: int) -> None:
-    """Concatenate arrays of the target's dtype, at a low cost for each: for many small ones."""
-    np.concatenate(arrays, axis, target)
 
 
 def is_writable(array: np.ndarray) -> bool:

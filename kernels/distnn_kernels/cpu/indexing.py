@@ -7,14 +7,14 @@ an `indexed` array that has the same place but for one axis, where the index dec
 import functools
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from distnn_kernels.cpu.jit import LANES, Longs, Pointer, Value, emitted, kernel
+from distnn_kernels.cpu.jit import LANES, Longs, Pointer, Value, emitted, inline, kernel
 from distnn_kernels.cpu.jit.threads import get_num_threads
-from distnn_kernels.cpu.mapping import copy, copy_into
-from distnn_kernels.cpu.memory import empty
+from distnn_kernels.cpu.mapping import contiguous, copy, copy_into
+from distnn_kernels.cpu.memory import empty, zeros
 from distnn_kernels.cpu.walk import Axis, merge_axes
 from distnn_kernels.formula import maximum, minimum
 from distnn_kernels.layout import ceil_div
@@ -57,6 +57,29 @@ def _indexed_loop(action: str) -> kernel:
     def move_some(plain: Pointer, indexed: Pointer, count: Value) -> None:
         move(plain, indexed, LANES, count)
 
+    @inline
+    def move_line(
+        count: int,
+        plain: Pointer,
+        plain_step: int,
+        indexed: Pointer,
+        indexed_step: int,
+        index: Longs,
+        index_step: int,
+        step: int,
+        limit: int,
+        wrap: int,
+        fault: Longs,
+    ) -> None:
+        for column in range(count):
+            place = index[column * index_step]
+            if np.uint64(place) >= np.uint64(limit):
+                if place >= 0 or place < -wrap:
+                    fault[0], fault[1] = 1, place
+                    return
+                place += wrap
+            move_one(plain + column * plain_step, indexed + (column * indexed_step + place * step))
+
     def blocks(
         start: int, stop: int, table: Longs, plain: Pointer, indexed: Pointer, index: Longs, fault: Longs
     ) -> None:
@@ -64,6 +87,7 @@ def _indexed_loop(action: str) -> kernel:
         plain_column, indexed_column, index_column = table[8], table[9], table[10]
         plain_row, indexed_row, index_row = table[11], table[12], table[13]
         whole_rows = index_column == 0 and plain_column == 1 and indexed_column == 1
+        dense_lines = index_column == 1 and plain_column == 1 and indexed_column == 0 and step == 1
         for block in range(start, stop):
             here, there, places, rest, rows, columns = plain, indexed, index, block, 0, 0
             for level in range(table[0]):
@@ -85,15 +109,22 @@ def _indexed_loop(action: str) -> kernel:
                         move_vector(here + column, line + column)
                     if whole < columns:
                         move_some(here + whole, line + whole, columns - whole)
+                elif dense_lines:
+                    move_line(columns, here, 1, there, 0, places, 1, 1, limit, wrap, fault)
                 else:
-                    for column in range(columns):
-                        place = places[column * index_column]
-                        if np.uint64(place) >= np.uint64(limit):
-                            if place >= 0 or place < -wrap:
-                                fault[0], fault[1] = 1, place
-                                return
-                            place += wrap
-                        move_one(here + column * plain_column, there + (column * indexed_column + place * step))
+                    move_line(
+                        columns,
+                        here,
+                        plain_column,
+                        there,
+                        indexed_column,
+                        places,
+                        index_column,
+                        step,
+                        limit,
+                        wrap,
+                        fault,
+                    )
                 here, there, places = here + plain_row, there + indexed_row, places + index_row
 
     return kernel(blocks, action)
@@ -206,7 +237,7 @@ def _add_offsets(start: int, stop: int, offsets: Longs, index: Longs, size: int,
 def _offsets(array: np.ndarray, indices: Sequence[np.ndarray], axes: Sequence[int]) -> np.ndarray:
     """How many elements from the array's start each combination of indices lies."""
     shape, fault = np.broadcast(*indices).shape, np.zeros(2, _INT64)
-    offsets = np.zeros(shape, _INT64)
+    offsets = zeros(shape, _INT64)
     for axis, index in zip(axes, indices):
         if index.shape != shape or not index.flags.c_contiguous:
             index, given = empty(shape, _INT64), index
@@ -218,36 +249,39 @@ def _offsets(array: np.ndarray, indices: Sequence[np.ndarray], axes: Sequence[in
     return offsets
 
 
-class _Selection:
-    """What NumPy's `array[..., *indices]` selects, with the indices' dimensions seen as one axis."""
+class _Selection(NamedTuple):
+    """What NumPy's `array[..., *indices]` selects, and how to walk it with the indices' dimensions as one axis."""
 
-    def __init__(self, array: np.ndarray, indices: Sequence[np.ndarray], axes: Sequence[int] | None) -> None:
-        axes = axes or range(len(indices))
-        shape, strides, first = array.shape, array.strides, axes[0]
-        if len(indices) == 1:
-            index, self.limit, self.axis = indices[0], shape[first], first
-            before, after = shape[:first], shape[first + 1 :]
-        else:
-            index, self.limit = _offsets(array, indices, axes), _NO_LIMIT
-            self.axis = first if axes[-1] - first == len(axes) - 1 else 0
-            others = [axis for axis in range(array.ndim) if axis not in axes]
-            sizes, steps = tuple(shape[axis] for axis in others), tuple(strides[axis] for axis in others)
-            before, after = sizes[: self.axis], sizes[self.axis :]
-            strides = (*steps[: self.axis], array.itemsize, *steps[self.axis :])
-        self.array, self.index = array, index.reshape(-1)
-        self.shape, self.flat_shape = before + index.shape + after, (*before, index.size, *after)
-        self.strides = strides, (0,) * len(before) + self.index.strides + (0,) * len(after)
+    shape: tuple[int, ...]
+    flat_shape: tuple[int, ...]
+    axis: int
+    strides: tuple[Strides, Strides]
+    limit: int
 
-    def run(self, action: str, plain: np.ndarray) -> None:
-        plain = plain.reshape(self.flat_shape)
-        _run(action, plain, self.array, self.index, self.axis, self.strides, self.limit, True)
+
+@functools.lru_cache(4096)
+def _selection(shape: Strides, strides: Strides, itemsize: int, axes: Strides, index_shape: Strides) -> _Selection:
+    first = axes[0]
+    axis = first if axes[-1] - first == len(axes) - 1 else 0
+    sizes, steps = (tuple(x for other, x in enumerate(whole) if other not in axes) for whole in (shape, strides))
+    before, after = sizes[:axis], sizes[axis:]
+    step, limit = (strides[first], shape[first]) if len(axes) == 1 else (itemsize, _NO_LIMIT)
+    walk = (*steps[:axis], step, *steps[axis:]), (0,) * len(before) + (_INT64.itemsize,) + (0,) * len(after)
+    return _Selection(before + index_shape + after, (*before, prod(index_shape), *after), axis, walk, limit)
+
+
+def _select(array: np.ndarray, indices: Sequence[np.ndarray], axes: Any) -> tuple[np.ndarray, _Selection]:
+    """(one contiguous index that stands for all, the selection)"""
+    axes = tuple(axes or range(len(indices)))
+    index = contiguous(indices[0]) if len(indices) == 1 else _offsets(array, indices, axes)
+    return index, _selection(array.shape, array.strides, array.itemsize, axes, index.shape)
 
 
 def take(source: np.ndarray, indices: Sequence[np.ndarray], axes: Sequence[int] | None = None) -> np.ndarray:
     """Index the rising `axes`, by default the leading ones, as NumPy does. Indices may count from the end."""
-    selection = _Selection(source, indices, axes)
-    target = empty(selection.shape, source.dtype)
-    selection.run("read", target)
+    index, (shape, flat_shape, axis, strides, limit) = _select(source, indices, axes)
+    target = empty(shape, source.dtype)
+    _run("read", target.reshape(flat_shape), source, index, axis, strides, limit, True)
     return target
 
 
@@ -265,5 +299,6 @@ def put(
         put(wide, indices, copy(values, _FLOAT32), accumulate, axes)
         copy_into(target, wide)
     else:
-        selection = _Selection(target, indices, axes)
-        selection.run(action, values if values.shape == selection.shape else np.broadcast_to(values, selection.shape))
+        index, (shape, flat_shape, axis, strides, limit) = _select(target, indices, axes)
+        values = values if values.shape == shape else np.broadcast_to(values, shape)
+        _run(action, values.reshape(flat_shape), target, index, axis, strides, limit, True)
