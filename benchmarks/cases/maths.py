@@ -1,3 +1,5 @@
+import functools
+
 from harness import Bench, floats, ints, op
 
 
@@ -12,7 +14,7 @@ def forward(name, function, *shapes):
 
 
 def on_labels(name, function, count, kinds):
-    return Bench(f"{name} {count}", lambda T: lambda labels=ints(T, kinds, count): function(T, labels))
+    return Bench(f"{name} {count}", lambda T: functools.partial(function, T, ints(T, kinds, count)))
 
 
 SMALL, LARGE = (8, 37), (777, 1000)
@@ -65,7 +67,7 @@ CASES += [
     op("cdist", lambda T, a, b: T.cdist(a, b), (300, 77), (500, 77)),
     op("cdist 1", lambda T, a, b: T.cdist(a, b, 1), (200, 77), (300, 77)),
     forward("topk vocabulary", lambda T, x: x.topk(50), (4, 50_257)),
-    forward("argsort", lambda T, x: x.argsort(), (200_000,)),
+    forward("argsort", lambda T, x: x.argsort(stable=True), (200_000,)),
     forward("quantile", lambda T, x: x.quantile(0.9), (100_000,)),
     forward("bucketize", lambda T, x: T.bucketize(x, T.arange(-3, 3, 0.01)), (100_000,)),
     on_labels("unique", lambda T, x: x.unique(return_inverse=True, return_counts=True), 100_000, 1000),
