@@ -46,9 +46,8 @@ _ROW_TABLE_BYTES = 16 * _MAX_ROWS
 _STRIP = 2 * ROW_MULTIPLE  # a transposed block of a is packed in strips of this many rows
 _SMALL_BYTES = 32 << 10  # an operand that spans no more than this gains nothing from packing
 _MIN_PARTS = 8
-_FEW_ROWS = 12  # so few rows of a do not repay packing b
+_FEW_ROWS = 24  # so few rows of a do not repay packing b
 _STREAMS = 16  # rows of a large operand that the prefetcher can follow at once
-_ALIASING_BYTES = 4096  # rows that lie a multiple of this apart share a fraction of the cache's sets
 
 
 @inline
@@ -85,14 +84,13 @@ def multiply(
     depth_step = _STREAMS if streams_b else _even_step(k, _MAX_DEPTH, 16)
     row_step = _even_step(m, min(_MAX_ROWS, _A_BLOCK_BYTES // (size * depth_step)) // _STRIP * _STRIP, _STRIP)
     packs_strips = a_step != 1 and a_step * depth_step * size > _SMALL_BYTES and m > 8
-    packs_rows = a_step == 1 and a_row * size % _ALIASING_BYTES == 0 and m > 2 * _STRIP and n > 2 * width
-    reads_b_in_place = b_column == 1 and (m <= _FEW_ROWS or b_step * min(k, depth_step) * size <= _SMALL_BYTES)
+    reads_b_in_place = b_column == 1 and (streams_b or m <= _FEW_ROWS // 2 or b_step * min(k, depth_step) * size <= _SMALL_BYTES)
 
     for top in range(0, m, row_step):
         height = min(row_step, m - top)
         for front in range(0, max(k, 1), depth_step):
             depth = min(depth_step, k - front)
-            left, left_row, left_step = a + (top * a_row + front * a_step), a_row, a_step
+            left, left_step = a + (top * a_row + front * a_step), a_step
             if packs_strips:
                 for near in range(0, depth, _STREAMS):
                     for row in range(0, height, _STRIP):
@@ -101,11 +99,8 @@ def multiply(
                             a_step, a_row, min(_STREAMS, depth - near), min(_STRIP, height - row),
                         )  # fmt: skip
                 left, left_step = packed_a, _STRIP
-            elif packs_rows:
-                copy_block(packed_a, depth_step, left, a_row, 1, height, depth)
-                left, left_row = packed_a, depth_step
             for row in range(height):
-                rows[2 * row] = row // _STRIP * _STRIP * depth + row % _STRIP if packs_strips else row * left_row
+                rows[2 * row] = row // _STRIP * _STRIP * depth + row % _STRIP if packs_strips else row * a_row
                 rows[2 * row + 1] = (top + row) * c_row
             for column in range(0, n, width):
                 columns = min(width, n - column)
@@ -197,7 +192,7 @@ def _suits_dot_products(m: int, n: int, k: int, lanes: int) -> bool:
 
 def _rewrite(m: int, n: int, k: int, a_row: int, a_step: int, b_step: int, lanes: int) -> _Rewrite | None:
     """A way to turn a product into one that runs faster."""
-    if k == 1 and (n >= lanes or (n == 1 and m >= lanes)):
+    if k == 1 and min(m, n) == 1 and max(m, n) >= lanes:
         return _as_outer_product
     if n <= lanes // 2 and m >= 2 * lanes and a_row == 1 and a_step != 1:
         return _as_transpose
