@@ -7,7 +7,7 @@ from distnn.autograd.fusion import fused
 from distnn.autograd.graph import record
 from distnn.autograd.modes import mode
 from distnn.core import dtypes
-from distnn.core.size import axes_of, axis_of
+from distnn.core.size import axes_of, axis_of, broadcast
 from distnn.core.tensor import Tensor, common_device, same_dtype, wrap
 from distnn.ops.creation import ones_like
 from distnn.ops.declaration import op
@@ -145,6 +145,7 @@ _PRODUCT_ABOVE = {
 
 @fused("cdist")
 def _distances(x1: Tensor, x2: Tensor, p: float) -> Tensor:
+    """The batch shapes are equal."""
     differences = x1.unsqueeze(-2) - x2.unsqueeze(-3)
     return vector_norm(differences, p, -1) if x1.shape[-1] else total(differences, -1)
 
@@ -163,7 +164,8 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_fo
             f"but got p={p} and shapes {list(x1.shape)} and {list(x2.shape)}"
         )
     if p != 2 or max(x1.shape[-2], x2.shape[-2]) <= _PRODUCT_ABOVE[compute_mode]:
-        return _distances(x1, x2, float(p))
+        batch = broadcast((x1.shape[:-2], x2.shape[:-2]))
+        return _distances(*(x if x.shape[:-2] == batch else x.expand(*batch, -1, -1) for x in (x1, x2)), float(p))
     a, b = at_least_float32(x1), at_least_float32(x2)
     a_squares, b_squares = total(a.square(), -1, True), total(b.square(), -1, True)
     # Two more columns make one product give |a|^2 - 2 a.b + |b|^2.

@@ -31,6 +31,16 @@ def mm_backward(grad: Tensor, needs: Any, a: Tensor, b: Tensor, flips_a: bool, f
     )
 
 
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    array = a._device.kernels.matmul(a._array[None], b._array[:, None]).reshape(())
+    result, parents = wrap(array, a._device), parents_of((a, b))
+    return result if parents is None else attach(result, dot_backward, parents, parents[1] and a, parents[0] and b)
+
+
+def dot_backward(grad: Tensor, needs: Any, a: Tensor, b: Tensor) -> tuple[Any, Any]:
+    return needs[0] and b * grad, needs[1] and a * grad
+
+
 def _check_operands(name: str, first: Tensor, *others: Tensor | None) -> None:
     common_device(first, *others)
     same_dtype(name, first, *others)
@@ -100,6 +110,8 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
     if not left or not right or left[-1] != right[-min(2, len(right))]:
         raise _mismatch(left, right)
     if len(right) == 1:
+        if len(left) == 1:
+            return _dot(input, other)
         return _affine(input, other.unsqueeze(1), None, False).squeeze(-1)
     if len(right) == 2:
         return _affine(input, other, None, False)

@@ -16,6 +16,7 @@ from distnn.ops.reductions import (
     at_least_float32,
     check_not_empty,
     extreme_backward,
+    folded,
     picked,
     reduced_axes,
     reduced_shape,
@@ -26,7 +27,7 @@ from distnn_kernels.formula import where
 
 
 @fused("ranked")
-def _ranked(input: Tensor, axis: int, descending: bool, first: int, count: int) -> tuple[Tensor, Tensor]:
+def _ranked(input: Tensor, axis: int, descending: bool, first: int, count: int, keepdim: bool) -> tuple[Tensor, Tensor]:
     """The values and indices of `count` ranks from `first` on. The input has a dimension, and those ranks exist."""
     xp, array = input._device.kernels.xp, at_least_float32(input)._array
     if descending:
@@ -34,7 +35,7 @@ def _ranked(input: Tensor, axis: int, descending: bool, first: int, count: int) 
     else:
         order = xp.argsort(array, axis, kind="stable")
     indices = xp.ascontiguousarray(order[along(axis, slice(first, first + count))])
-    return picked(input, axis, wrap(indices, input._device), True)
+    return picked(input, axis, wrap(indices, input._device), keepdim)
 
 
 def _axis_and_length(input: Tensor, dim: int) -> tuple[int, int]:
@@ -43,21 +44,17 @@ def _axis_and_length(input: Tensor, dim: int) -> tuple[int, int]:
     return axis, shape[axis] if shape else 1
 
 
-def _ranks(input: Tensor, axis: int, descending: bool, first: int, count: int) -> ValuesAndIndices:
+def _ranks(input: Tensor, axis: int, descending: bool, first: int, count: int, keepdim: bool) -> ValuesAndIndices:
     if not input._array.ndim:
         return ValuesAndIndices(input.clone(), input.new_zeros((), dtype=dtypes.int64))
-    return ValuesAndIndices(*_ranked(input, axis, descending, first, count))
-
-
-def _squeezed(found: tuple[Tensor, Tensor], axis: int, keepdim: bool) -> ValuesAndIndices:
-    return ValuesAndIndices(*(found if keepdim else (part.squeeze(axis) for part in found)))
+    return ValuesAndIndices(*_ranked(input, axis, descending, first, count, keepdim))
 
 
 @op()
 def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = False) -> ValuesAndIndices:
     """Always stable."""
     axis, length = _axis_and_length(input, dim)
-    return _ranks(input, axis, descending, 0, length)
+    return _ranks(input, axis, descending, 0, length, True)
 
 
 @op()
@@ -86,7 +83,7 @@ def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: boo
     """Always sorted."""
     (axis, length), k = _axis_and_length(input, -1 if dim is None else dim), operator.index(k)
     _check_rank("topk", input, k, 0, length)
-    return _ranks(input, axis, largest, 0, k)
+    return _ranks(input, axis, largest, 0, k, True)
 
 
 @op()
@@ -94,12 +91,16 @@ def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Val
     (axis, length), k = _axis_and_length(input, dim), operator.index(k)
     check_not_empty(input, "kthvalue", dim, reduced_axes(input, axis))
     _check_rank("kthvalue", input, k, 1, length)
-    return _squeezed(_ranks(input, axis, False, k - 1, 1), axis, keepdim)
+    return _ranks(input, axis, False, k - 1, 1, keepdim)
+
+
+def _has_nan(input: Tensor) -> bool:
+    return input.numel() > 0 and math.isnan(folded(input, "max", reduced_axes(input, None), True).item())
 
 
 def _median_of_all(input: Tensor, skips_nan: bool) -> Tensor:
     values = at_least_float32(untracked(input)).reshape(-1)
-    missing = int(values.isnan().sum()) if input.is_floating_point() else 0
+    missing = int(values.isnan().sum()) if _has_nan(input) else 0
     if not input.numel():
         result = as_tensor(math.nan, None, input._device).to(input.dtype)
     else:
@@ -116,8 +117,8 @@ def _median(name: str, input: Tensor, dim: int | None, keepdim: bool) -> Any:
         return _median_of_all(input, name == "nanmedian")
     axis, length = _axis_and_length(input, dim)
     check_not_empty(input, name, dim, reduced_axes(input, axis))
-    if not (input.ndim and input.is_floating_point() and input.isnan().any()):
-        return _squeezed(_ranks(input, axis, False, (length - 1) // 2, 1), axis, keepdim)
+    if not (input.ndim and _has_nan(input)):
+        return _ranks(input, axis, False, (length - 1) // 2, 1, keepdim)
     numbers = (input == input).sum(axis, True)  # which is also the rank of the first NaN
     middle = (numbers - 1).clamp_min(0) // 2
     rank = middle if name == "nanmedian" else where(numbers < length, numbers, middle)

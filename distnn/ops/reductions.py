@@ -2,8 +2,10 @@
 
 import functools
 import math
+import operator
 from typing import Any, NamedTuple
 
+from distnn.autograd.aliasing import record_view
 from distnn.autograd.fusion import fused
 from distnn.autograd.graph import record
 from distnn.core import dtypes
@@ -73,7 +75,16 @@ def folded(input: Tensor, name: str, axes: Shape, keepdim: bool) -> Tensor:
 
 
 def sum_backward(grad: Tensor, needs: Any, shape: Shape, axes: Shape) -> tuple[Tensor]:
-    return (reshaped(grad, reduced_shape(shape, axes, True)).expand(shape),)
+    """A view that repeats the gradient along the summed axes."""
+    array = grad._exposed()
+    keepdim, strides = array.ndim == len(shape), list(array.strides)
+    for axis in axes:
+        strides[axis : axis + keepdim] = (0,)
+    return (record_view(grad, grad._device.kernels.restrided(array, shape, strides), repeat_backward, axes, keepdim),)
+
+
+def repeat_backward(grad: Tensor, needs: Any, axes: Shape, keepdim: bool) -> tuple[Tensor]:
+    return (total(grad, axes, keepdim),)
 
 
 def accumulating(input: Tensor, dtype: Any) -> Tensor:
@@ -160,7 +171,7 @@ def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> 
 
 
 def _located(name: str, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
-    array, axes = input._array, reduced_axes(input, None if dim is None else axis_of(dim, input.ndim))
+    array, axes = input._array, reduced_axes(input, None if dim is None else operator.index(dim))
     check_not_empty(input, f"arg{name}", dim or 0, axes)
     kernels = input._device.kernels
     rows, axis = (array, axes[0]) if len(axes) == 1 else (kernels.contiguous(array).reshape(-1), 0)
@@ -169,7 +180,7 @@ def _located(name: str, input: Tensor, dim: int | None, keepdim: bool) -> Tensor
 
 
 def _not_bool(input: Tensor, name: str) -> Tensor:
-    if input.dtype is dtypes.bool_:
+    if input._array.dtype.kind == "b":
         raise RuntimeError(f"{name}() does not support bool input")
     return input
 

@@ -81,8 +81,8 @@ def isin(elements: Any, test_elements: Any, *, assume_unique: bool = False, inve
 @op()
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     device = common_device(input, weights)
-    if input.ndim != 1 or (input.numel() and (input.dtype.category != dtypes.INTEGRAL or input.min() < 0)):
-        raise RuntimeError(f"bincount only supports 1-d non-negative integers, got {input.dtype} {list(input.shape)}")
+    if input.ndim != 1 or (input.numel() and input.dtype.category != dtypes.INTEGRAL):
+        raise RuntimeError(f"bincount only supports 1-d integers, but got {input.dtype} {list(input.shape)}")
     if minlength < 0:
         raise RuntimeError(f"bincount: minlength should be >= 0, but got {minlength}")
     if weights is not None and weights.shape != input.shape:
@@ -90,7 +90,11 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     if not input.numel():
         return input.new_zeros(minlength, dtype=dtypes.int64)
     amounts = None if weights is None else weights.double()._array
-    counts = wrap(device.kernels.xp.bincount(input.long()._array, amounts, minlength), device)
+    try:
+        counts = wrap(device.kernels.xp.bincount(input.long()._array, amounts, minlength), device)
+    except (ValueError, MemoryError):
+        span = f"from {input.min().item()} to {input.max().item()}"
+        raise RuntimeError(f"bincount needs non-negative integers whose bins fit in memory, but got {span}") from None
     return counts.float() if weights is not None and weights.dtype is dtypes.float32 else counts
 
 

@@ -85,21 +85,35 @@ unary_op("erf", lambda x: x.erf(), lambda grad, x: grad * _ERF_SLOPE * (-x * x).
 unary_op("erfc", lambda x: x.erfc(), lambda grad, x: grad * -_ERF_SLOPE * (-x * x).exp())
 
 
-def _erfinv(x: Any) -> Any:
-    """Winitzki's estimate, good to 0.2%, and two of Halley's steps with one more term of the inverse's series."""
+def _erfinv(x: Any, steps: int) -> Any:
+    """Winitzki's estimate, good to 0.2%, and Halley's steps with one more term of the inverse's series."""
     size = x.abs()
     spread = ((1 - size) * (1 + size)).log() / -0.147
     middle = 2 / (math.pi * 0.147) - spread * (0.147 / 2)
     root = (middle * middle + spread).sqrt()
     y = where(middle > 0, spread / (root + middle), root - middle).sqrt()
     y = where(size < 0.05, size / _ERF_SLOPE, y)
-    for _ in range(2):
+    for _ in range(steps):
         step = where(size < 0.75, y.erf() - size, (1 - size) - y.erfc()) * (y * y).exp() / _ERF_SLOPE
         y = y - step / (1 + y * step) - (y * y + 1) / 3 * step * step * step
     return where(size == 1, math.inf, y).copysign(x)
 
 
-unary_op("erfinv", _erfinv, lambda grad, result: grad * (result * result).exp() / _ERF_SLOPE)
+def _inverse_error_function(steps: int) -> Elementwise:
+    return Elementwise(
+        "erfinv",
+        lambda x: _erfinv(x, steps),
+        lambda grad, result: grad * (result * result).exp() / _ERF_SLOPE,
+        domain=TO_FLOAT,
+    )
+
+
+_SINGLE_ERFINV, _DOUBLE_ERFINV = _inverse_error_function(1), _inverse_error_function(2)
+
+
+@elementwise_op()
+def erfinv(input: Tensor) -> Any:
+    return _SINGLE_ERFINV if input.is_floating_point() and input.element_size() < 8 else _DOUBLE_ERFINV, input
 
 
 _ASYMPTOTIC = 10  # from here on, the gamma function's asymptotic series are exact to float64

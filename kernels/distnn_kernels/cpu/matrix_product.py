@@ -84,7 +84,9 @@ def multiply(
     depth_step = _STREAMS if streams_b else _even_step(k, _MAX_DEPTH, 16)
     row_step = _even_step(m, min(_MAX_ROWS, _A_BLOCK_BYTES // (size * depth_step)) // _STRIP * _STRIP, _STRIP)
     packs_strips = a_step != 1 and a_step * depth_step * size > _SMALL_BYTES and m > 8
-    reads_b_in_place = b_column == 1 and (streams_b or m <= _FEW_ROWS // 2 or b_step * min(k, depth_step) * size <= _SMALL_BYTES)
+    reads_b_in_place = b_column == 1 and (
+        streams_b or m <= _FEW_ROWS // 2 or b_step * min(k, depth_step) * size <= _SMALL_BYTES
+    )
 
     for top in range(0, m, row_step):
         height = min(row_step, m - top)
@@ -234,7 +236,8 @@ def _plan(dtype: np.dtype, a_shape: _Shape, a_strides: _Shape, b_shape: _Shape, 
         panels = ceil_div(n, width)
         # Each band packs b anew, so cut the rows only as far as the cache or the threads need.
         wanted = _MIN_PARTS // max(1, panels * matrices * ceil_div(k, _PART_DEPTH))
-        bands = max(1, ceil_div(m, _MAX_ROWS // 2), min(m // _STRIP, wanted))
+        # A transposed a is packed anew by each thread that enters a band, so its bands are lower and shared less.
+        bands = max(1, ceil_div(m, _MAX_ROWS // (2 if a_step == 1 else 4)), min(m // _STRIP, wanted))
         height = ceil_div(max(m, 1), bands * ROW_MULTIPLE) * ROW_MULTIPLE
         run, items = _matmul[dtype], matrices * ceil_div(m, height) * panels
         cycles = multiply_cycles(matrices * max(m, 8) * panels * width * (k + 4), dtype) // 3

@@ -1,124 +1,95 @@
-"""The cosine similarity and the Euclidean distance of pairs of vectors: one pass forward and one back."""
+"""Manhattan and Euclidean distances between all pairs of points, without an array of their differences."""
 
-import math
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from distnn_kernels.cpu.jit import LANES, Doubles, Pointer, kernel
-from distnn_kernels.cpu.jit.simd import lanes_below, load, splat, store, sum_lanes, to_double
-from distnn_kernels.cpu.mapping import contiguous
+from distnn_kernels.cpu.jit import LANES, Pointer, Value, emitted, kernel
+from distnn_kernels.cpu.jit.simd import load, splat, store
+from distnn_kernels.cpu.mapping import contiguous, elementwise
 from distnn_kernels.cpu.memory import empty
 from distnn_kernels.cpu.precision import NATIVE_FLOATS
 from distnn_kernels.formula import where
 from distnn_kernels.fusion import Fused
 
 
-@kernel
-def _cosines(
-    start: int, stop: int, result: Pointer, slopes: Doubles, first: Pointer, second: Pointer, width: int, eps: float
-) -> None:
-    """Both gradients of a row are linear in its two vectors. Its three `slopes` are the coefficients of the first
-    vector in its own gradient, of the other vector in either gradient, and of the second vector in its own.
-    """
-    for row in range(start, stop):
-        products = first_squares = second_squares = to_double(splat(first, 0))
-        for column in range(0, width, LANES):
-            a = to_double(load(first + (row * width + column), width - column))
-            b = to_double(load(second + (row * width + column), width - column))
-            products, first_squares, second_squares = products + a * b, first_squares + a * a, second_squares + b * b
-        first_norm, second_norm = math.sqrt(sum_lanes(first_squares)), math.sqrt(sum_lanes(second_squares))
-        first_scale, second_scale = max(first_norm, eps), max(second_norm, eps)
-        result[row] = cosine = sum_lanes(products) / (first_scale * second_scale)
-        slopes[3 * row] = -cosine / (first_scale * first_norm) if first_norm else 0.0
-        slopes[3 * row + 1] = 1 / (first_scale * second_scale)
-        slopes[3 * row + 2] = -cosine / (second_scale * second_norm) if second_norm else 0.0
+@emitted
+def _plus_gap(total: Value, gap: Value, squares: Value) -> Value:
+    return total + where(squares != 0, gap * gap, gap.abs())
+
+
+@emitted
+def _finished(total: Value, squares: Value) -> Value:
+    return where(squares != 0, total.sqrt(), total)
 
 
 @kernel
-def _cosine_gradient(
-    start: int, stop: int, target: Pointer, upstream: Pointer, slopes: Doubles, which: int, own: Pointer,
-    other: Pointer, width: int,
+def _distances(
+    start: int, stop: int, target: Pointer, points: Pointer, others: Pointer,
+    count: int, other_count: int, width: int, squares: bool,
 ) -> None:  # fmt: skip
-    for row in range(start, stop):
-        of_own = splat(own, upstream[row] * slopes[3 * row + 2 * which])
-        of_other = splat(own, upstream[row] * slopes[3 * row + 1])
-        for column in range(0, width, LANES):
-            place, left = row * width + column, width - column
-            store(target + place, of_own * load(own + place, left) + of_other * load(other + place, left), left)
+    """points[batch, count, width] and others[batch, width, other_count]. An item is a point."""
+    for item in range(start, stop):
+        point, columns = points + item * width, others + item // count * width * other_count
+        for first in range(0, other_count, 2 * LANES):
+            left = other_count - first
+            a = b = splat(target, 0)
+            for axis in range(width):
+                here = columns + (axis * other_count + first)
+                a = _plus_gap(a, load(here, left) - point[axis], squares)
+                b = _plus_gap(b, load(here + LANES, left - LANES) - point[axis], squares)
+            store(target + (item * other_count + first), _finished(a, squares), left)
+            store(target + (item * other_count + first + LANES), _finished(b, squares), left - LANES)
 
 
 @kernel
-def _distances(start: int, stop: int, result: Pointer, first: Pointer, second: Pointer, width: int, eps: float) -> None:
-    for row in range(start, stop):
-        squares = to_double(splat(first, 0))
-        for column in range(0, width, LANES):
-            place, left = row * width + column, width - column
-            gap = to_double(where(lanes_below(left), load(first + place, left) - load(second + place, left) + eps, 0))
-            squares += gap * gap
-        result[row] = math.sqrt(sum_lanes(squares))
-
-
-@kernel
-def _distance_gradient(
-    start: int, stop: int, target: Pointer, upstream: Pointer, sign: float, distances: Pointer, first: Pointer,
-    second: Pointer, width: int, eps: float,
+def _pulls(
+    start: int, stop: int, target: Pointer, weights: Pointer, points: Pointer, others: Pointer,
+    count: int, other_count: int, width: int, squares: bool,
 ) -> None:  # fmt: skip
-    for row in range(start, stop):
-        slope = splat(first, sign * upstream[row] / distances[row] if distances[row] else 0.0)
-        for column in range(0, width, LANES):
-            place, left = row * width + column, width - column
-            store(target + place, slope * (load(first + place, left) - load(second + place, left) + eps), left)
+    """For each point, the weighted sum of its gaps to others[batch, other_count, width], or of their signs."""
+    for item in range(start, stop):
+        row, rows = weights + item * other_count, others + item // count * other_count * width
+        for first in range(0, width, LANES):
+            point, total = load(points + (item * width + first), width - first), splat(target, 0)
+            for other in range(other_count):
+                gap, weight = point - load(rows + (other * width + first), width - first), splat(row, row[other])
+                total += gap * weight if squares else where(gap > 0, weight, where(gap < 0, -weight, 0))
+            store(target + (item * width + first), total, width - first)
 
 
-class CosineSimilarity:
-    reads: tuple[int | str, ...] = (0, 1)
+def _over_distance(grad: Any, distance: Any) -> Any:
+    return where(distance == 0, 0, grad / distance)
+
+
+def _pulled(weights: np.ndarray, points: np.ndarray, others: np.ndarray, squares: bool) -> np.ndarray:
+    target, sizes = empty(points.shape, points.dtype), (*weights.shape[-2:], points.shape[-1])
+    arrays = map(contiguous, (weights, points, others))
+    _pulls[points.dtype](prod(points.shape[:-1]), points.size * sizes[1] // 4, target, *arrays, *sizes, squares)
+    return target
+
+
+class Distances:
+    reads: tuple[int | str, ...] = (0, 1, "result")
 
     def forward(self, needs: Sequence[Any], /, *arguments: Any) -> tuple[Any, Any] | None:
-        first, second, axis, eps = arguments
-        if first.dtype not in NATIVE_FLOATS or not first.ndim:
+        x1, x2, p = arguments
+        if p not in (1, 2) or x1.dtype not in NATIVE_FLOATS:
             return None
-        moves = axis != first.ndim - 1
-        pair = [contiguous(np.moveaxis(x, axis, -1) if moves else x) for x in (first, second)]
-        result = empty(pair[0].shape[:-1], first.dtype)
-        slopes = empty((3 * result.size,), np.dtype(np.float64))
-        _cosines[first.dtype](
-            result.size, first.size // 2 + 80 * result.size, result, slopes, *pair, first.shape[axis], eps
+        sizes = x1.shape[-2], *x2.shape[-2:]
+        target, arrays = empty((*x1.shape[:-1], sizes[1]), x1.dtype), (contiguous(x1), contiguous(x2.mT))
+        _distances[x1.dtype](prod(x1.shape[:-1]), x1.size * sizes[1] // 8, target, *arrays, *sizes, p == 2)
+        return target, (x1, x2, target, p == 2)
+
+    def backward(self, gradient: Any, needs: Sequence[Any], kept: Any, /) -> Sequence[Any]:
+        x1, x2, distances, squares = kept
+        weights = elementwise(_over_distance, x1.dtype, (gradient, distances), x1.dtype) if squares else gradient
+        return (
+            _pulled(weights, x1, x2, squares) if needs[0] else None,
+            _pulled(weights.mT, x2, x1, squares) if needs[1] else None,
         )
-        return result, (pair, slopes, axis if moves else None)
-
-    def backward(self, gradient: Any, needs: Sequence[Any], kept: Any, /) -> Sequence[Any]:
-        (pair, slopes, axis), upstream = kept, contiguous(gradient)
-        grads: list[Any] = [None, None]
-        for which in (which for which in (0, 1) if needs[which]):
-            target = empty(pair[0].shape, gradient.dtype)
-            arguments = (target, upstream, slopes, which, pair[which], pair[1 - which], target.shape[-1])
-            _cosine_gradient[gradient.dtype](gradient.size, target.size // 4, *arguments)
-            grads[which] = target if axis is None else np.moveaxis(target, -1, axis)
-        return grads
 
 
-class PairwiseDistance:
-    reads: tuple[int | str, ...] = (0, 1)
-
-    def forward(self, needs: Sequence[Any], /, *arguments: Any) -> tuple[Any, Any] | None:
-        first, second, p, eps = arguments
-        dtype, shape = first.dtype, first.shape
-        if p != 2 or dtype not in NATIVE_FLOATS or not shape or (second.dtype, second.shape) != (dtype, shape):
-            return None
-        result, operands = empty(shape[:-1], dtype), (contiguous(first), contiguous(second), shape[-1], eps)
-        _distances[dtype](result.size, first.size // 4 + 30 * result.size, result, *operands)
-        return result.copy(), (result, *operands)
-
-    def backward(self, gradient: Any, needs: Sequence[Any], kept: Any, /) -> Sequence[Any]:
-        grads = [need and empty(kept[1].shape, gradient.dtype) for need in needs[:2]]
-        for target, sign in zip(grads, (1.0, -1.0)):
-            if target is not None:
-                _distance_gradient[target.dtype](
-                    gradient.size, target.size // 4, target, contiguous(gradient), sign, *kept
-                )
-        return grads
-
-
-KERNELS: dict[str, Fused] = {"cosine_similarity": CosineSimilarity(), "pairwise_distance": PairwiseDistance()}
+KERNELS: dict[str, Fused] = {"cdist": Distances()}

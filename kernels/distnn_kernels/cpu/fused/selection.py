@@ -32,29 +32,38 @@ _ROOM_BYTES = 2 * (8 + 4)  # for a candidate: its key and its position, twice
 def _add_back(
     start: int, stop: int, target: Pointer, gradient: Pointer, indices: Longs, length: int, count: int, inner: int
 ) -> None:
-    """target[outer, length, inner] gets zeros, plus gradient[outer, count, inner] at the indices."""
+    """target[outer, length, inner] gets gradient[outer, count, inner] at the indices; count or inner is one."""
     for outer in range(start, stop):
         block, first = target + outer * length * inner, outer * count * inner
         clear(block, length * inner)
-        for step in range(first, first + count * inner, inner):
+        if inner == 1:
+            # An index repeats only in an unbroken run, whose sum so stays in a register.
+            total, previous = block[0], -1
+            for step in range(first, first + count):
+                total = total + gradient[step] if indices[step] == previous else gradient[step]
+                previous = indices[step]
+                block[previous] = total
+        else:
             for column in range(inner):
-                block[indices[step + column] * inner + column] += gradient[step + column]
+                block[indices[first + column] * inner + column] = gradient[first + column]
 
 
 class _Selection:
-    """`forward` gives values and indices, and keeps its plan and a copy of the indices."""
+    """The op's last argument is `keepdim`. Backward reads a copy of the indices, so both results may change."""
 
     reads: tuple[int | str, ...] = ()
 
     def select(self, x: np.ndarray, *options: Any) -> tuple[AlongAxis, np.ndarray, np.ndarray]:
+        """The plan, the values and the indices, which still have the axis."""
         raise NotImplementedError
 
     def forward(self, needs: Sequence[Any], /, *arguments: Any) -> tuple[Any, Any] | None:
-        x = arguments[0]
+        x, *options, keepdim = arguments
         if not (x.ndim and x.size) or max(x.shape) > MOST_POSITIONS:
             return None
-        plan, values, indices = self.select(*arguments)
-        return (values, indices), needs[0] and (plan, indices.copy("K"))
+        plan, values, indices = self.select(x, *options)
+        kept = needs[0] and (plan, indices.copy("K"))
+        return (values, indices) if keepdim else (values.squeeze(plan.axis), indices.squeeze(plan.axis)), kept
 
     def backward(self, gradient: Any, needs: Sequence[Any], kept: Any, /) -> Sequence[Any]:
         (plan, indices), upstream = kept, gradient[0]
@@ -70,11 +79,10 @@ class _Selection:
 
 class ExtremeAlong(_Selection):
     def select(self, x: np.ndarray, *options: Any) -> tuple[AlongAxis, np.ndarray, np.ndarray]:
-        name, axis, keepdim = options
+        name, axis = options
         plan = along_axis(x.shape, x.strides, axis)
         values = plan.empty(1, x.dtype)
-        indices = find_extremes(plan, x, name, values)
-        return (plan, values, indices) if keepdim else (plan, values.squeeze(axis), indices.squeeze(axis))
+        return plan, values, find_extremes(plan, x, name, values)
 
 
 @kernel

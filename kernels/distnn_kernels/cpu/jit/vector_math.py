@@ -91,19 +91,26 @@ def tanh(x: Any) -> Any:
     return (growth / (growth + 2)).copysign(x)
 
 
-def _split_logarithm(x: Any) -> tuple[Any, Any, Any]:
-    """(n, f, small) such that log(x) = n * log(2) + f + small, for a positive, finite x."""
+def _split_mantissa(x: Any) -> tuple[Any, Any]:
+    """(n, f) such that a positive, finite x = 2**n * (1 + f), with 1 + f between sqrt(1/2) and sqrt(2)."""
     info, integers = np.finfo(x.dtype), _pick(x, np.int32, np.int64)
     denormal = x < float(info.tiny)
     bits = where(denormal, x * 2.0**info.nmant, x).view(integers)
-    # x = 2**exponent * (1 + f), with 1 + f between sqrt(1/2) and sqrt(2)
     exponent = (bits - x.constant(math.sqrt(0.5)).view(integers)) >> info.nmant
     f = (bits - (exponent << info.nmant)).view(x.dtype) - 1
-    steps = exponent.to(np.int32).to(x.dtype) - where(denormal, info.nmant, 0)
-    # log(1 + f) = 2 atanh(s), and 2 s = f - s f
+    return exponent.to(np.int32).to(x.dtype) - where(denormal, info.nmant, 0), f
+
+
+def _log1p_excess(f: Any, terms: int) -> Any:
+    """log(1 + f) - f, from log(1 + f) = 2 atanh(s) and 2 s = f - s f."""
     s = f / (2 + f)
-    tail = s * s * polynomial(s * s, [2 / (2 * order + 3) for order in range(_pick(x, 4, 10))])
-    return steps, f, s * (tail - f)
+    return s * (s * s * polynomial(s * s, [2 / (2 * order + 3) for order in range(terms)]) - f)
+
+
+def _split_logarithm(x: Any) -> tuple[Any, Any, Any]:
+    """(n, f, small) such that log(x) = n * log(2) + f + small."""
+    steps, f = _split_mantissa(x)
+    return steps, f, _log1p_excess(f, _pick(x, 4, 10))
 
 
 def _logarithm_or_limit(x: Any, result: Any) -> Any:
@@ -132,12 +139,19 @@ def log10(x: Any) -> Any:
 
 
 def power(base: Any, exponent: Any) -> Any:
-    """The exponential magnifies the logarithm's error, so float32 works in float64, and float64 calls libm."""
+    """The exponential magnifies the logarithm's error, so float32 takes that in float64, and float64 calls libm."""
     if base.dtype != np.float32:
         return _libm("pow", base, exponent)
     size = base.abs()
-    wide = log(size.to(np.float64)) * exponent.to(np.float64)
-    result = where((exponent == 0) | (size == 1), 1, exp(wide).to(np.float32))
+    steps, f = (part.to(np.float64) for part in _split_mantissa(size))
+    wide = (f + _log1p_excess(f, 5)).multiply_add(math.log2(math.e), steps) * exponent.to(np.float64)
+    twos = wide.to(np.float32).round()
+    rest = (wide - twos.to(np.float64)).to(np.float32)
+    fraction = polynomial(rest, [math.log(2) ** order / math.factorial(order) for order in range(8)])
+    is_ordinary = (twos.abs() < 160) & (size > 0) & (size < math.inf)
+    limit = where((size != size) | (exponent != exponent), math.nan, where((size > 1) ^ (exponent < 0), math.inf, 0))
+    result = where(is_ordinary, _scale(fraction, where(is_ordinary, twos, 0).to(np.int32)), limit)
+    result = where((exponent == 0) | (size == 1), 1, result)
     is_whole = exponent.trunc() == exponent
     is_odd = is_whole & ((exponent * 0.5).trunc() * 2 != exponent)
     has_no_root = (base < 0) & (size < math.inf) & ~is_whole
