@@ -6,6 +6,7 @@ from typing import Any
 
 from distnn.core.tensor import Tensor, same_dtype
 from distnn.ops import lengths, products
+from distnn.ops.autocasting import autocasts_to_half
 from distnn.ops.declaration import with_out
 from distnn.ops.namespace import matmul, matrix_power
 from distnn.ops.reductions import check_floating
@@ -33,6 +34,7 @@ def cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:
 
 
 @with_out
+@autocasts_to_half
 def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
     check_floating("linalg.vecdot", x)
     same_dtype("linalg.vecdot", x, y)

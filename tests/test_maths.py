@@ -143,3 +143,18 @@ def test_singular_norms_refuse_a_second_derivative():
     x = distnn.randn(3, 3, requires_grad=True)
     with pytest.raises(NotImplementedError, match="second derivative"):
         distnn.autograd.grad(x.norm("nuc"), x, create_graph=True)
+
+
+def test_dtypes_under_autocast():
+    def run(T):
+        m, v = T.ones(3, 3, requires_grad=True), T.ones(3)
+        half, batch = m.bfloat16(), m[None]
+        with T.autocast("cpu"):
+            return [
+                (m @ half, m @ v, m.mm(m), batch.bmm(batch), m.mv(v), v.dot(v), T.nn.functional.linear(half, m, v)),
+                (v.addmm(m, half), m.baddbmm(batch, batch), m.addbmm(batch, batch), T.linalg.vecdot(m, m)),
+                (T.einsum("ij,jk", m, half), T.einsum("ij,ij->ij", m, m), T.tensordot(m, m, 1)),
+                (half.prod(), half.quantile(0.5), T.cdist(half, half), half.trace(), half.sum(), half.norm()),
+            ]
+
+    on_both(run)

@@ -76,3 +76,28 @@ def test_threads_do_not_change_the_rounding(sizes):
     finally:
         distnn.set_num_threads(threads)
     assert distnn.equal(*results)
+
+
+class Bucket:
+    """A leaf's sink that offers memory, as a data-parallel bucket does."""
+
+    def __init__(self, weight):
+        self.memory, self.received = distnn.zeros_like(weight)._array, None
+
+    def begin(self):
+        return 1.0
+
+    def destination(self):
+        return self.memory
+
+    def accumulate(self, tensor, grad):
+        self.received = grad._array
+
+
+@pytest.mark.parametrize("dtype", [distnn.float32, distnn.bfloat16])
+def test_a_weight_gradient_goes_into_the_memory_that_its_leaf_offers(dtype):
+    weight = distnn.ones(2, 3, dtype=dtype, requires_grad=True)
+    bucket = weight._node.sink = Bucket(weight)
+    functional.linear(distnn.arange(12, dtype=dtype).view(2, 2, 3), weight).sum().backward()
+    assert bucket.received is bucket.memory
+    assert bucket.memory.tolist() == [[18, 22, 26]] * 2

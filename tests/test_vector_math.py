@@ -11,7 +11,7 @@ import distnn
 COUNT = 20_000
 MOST_ULPS = 6
 EDGES = [0.0, 1.0, 0.5, 2.0, 3.0, math.inf, math.nan, 1e-40, 5e-324, 1e30, 1e300, 88.8, 89.3, 710.2, 2.0**20]
-FUNCTIONS = "sin cos tan asin acos atan sinh cosh asinh acosh atanh exp2 log2 log10 erfc erfinv".split()
+FUNCTIONS = "exp expm1 tanh sin cos tan asin acos atan sinh cosh asinh acosh atanh exp2 log2 log10 erfc erfinv".split()
 
 
 def samples(dtype, seed):

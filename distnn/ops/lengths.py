@@ -9,6 +9,7 @@ from distnn.autograd.modes import mode
 from distnn.core import dtypes
 from distnn.core.size import axes_of, axis_of, broadcast
 from distnn.core.tensor import Tensor, common_device, same_dtype, wrap
+from distnn.ops.autocasting import autocasts_to_float32
 from distnn.ops.creation import ones_like
 from distnn.ops.declaration import op
 from distnn.ops.elementwise import Elementwise, zero_gradient
@@ -151,6 +152,7 @@ def _distances(x1: Tensor, x2: Tensor, p: float) -> Tensor:
 
 
 @op(method=False)
+@autocasts_to_float32
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_for_euclid_dist_if_necessary") -> Tensor:
     """The distance between every two points: (*, P, M) and (*, R, M) give (*, P, R)."""
     common_device(x1, x2)

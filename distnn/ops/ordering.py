@@ -9,6 +9,7 @@ from distnn.autograd.graph import record
 from distnn.core import dtypes
 from distnn.core.size import axis_of
 from distnn.core.tensor import Tensor, same_dtype, wrap
+from distnn.ops.autocasting import autocasts_to_float32
 from distnn.ops.creation import arange, as_tensor
 from distnn.ops.declaration import op
 from distnn.ops.reductions import (
@@ -187,6 +188,7 @@ def _quantile(name: str, input: Tensor, q: Any, dim: int | None, keepdim: bool, 
 
 
 @op()
+@autocasts_to_float32
 def quantile(
     input: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
 ) -> Tensor:
@@ -195,6 +197,7 @@ def quantile(
 
 
 @op()
+@autocasts_to_float32
 def nanquantile(
     input: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
 ) -> Tensor:

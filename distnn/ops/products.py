@@ -6,6 +6,7 @@ from typing import Any
 from distnn.core import dtypes
 from distnn.core.size import axes_of, axis_of, broadcast
 from distnn.core.tensor import Tensor, common_device, same_dtype
+from distnn.ops.autocasting import autocasts_to_float32, autocasts_to_half
 from distnn.ops.declaration import op
 from distnn.ops.elementwise import Elementwise, zero_gradient
 from distnn.ops.joining import stack
@@ -35,6 +36,7 @@ def _added_to(name: str, input: Tensor, product: Tensor, beta: Any, alpha: Any) 
 
 
 @op(in_place=True)
+@autocasts_to_half
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     if beta == alpha == 1 and mat1.ndim == mat2.ndim == 2 and input.shape == mat2.shape[1:]:
         return linear(mat1, mat2.t(), input)
@@ -47,11 +49,13 @@ def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Any = 1, alpha: Any 
 
 
 @op(in_place=True)
+@autocasts_to_half
 def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     return _added_to("baddbmm", input, bmm(batch1, batch2), beta, alpha)
 
 
 @op(in_place=True)
+@autocasts_to_half
 def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     return _added_to("addbmm", input, bmm(batch1, batch2).sum(0, dtype=batch1.dtype), beta, alpha)
 
@@ -142,6 +146,7 @@ def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
 
 
 @op()
+@autocasts_to_float32
 def trace(input: Tensor) -> Tensor:
     if input.ndim != 2:
         raise RuntimeError(f"trace: expected a matrix, but got shape {list(input.shape)}")

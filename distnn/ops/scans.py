@@ -8,6 +8,7 @@ from distnn.autograd.graph import record
 from distnn.core import dtypes
 from distnn.core.size import axis_of
 from distnn.core.tensor import Tensor, wrap
+from distnn.ops.autocasting import autocasts_to_float32
 from distnn.ops.creation import arange
 from distnn.ops.declaration import op
 from distnn.ops.joining import cat
@@ -109,6 +110,7 @@ def prod_backward(grad: Tensor, needs: Any, input: Tensor, result: Tensor, axes:
 
 
 @op()
+@autocasts_to_float32
 def prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     input, axes = accumulating(input, dtype), reduced_axes(input, None if dim is None else axis_of(dim, input.ndim))
     result = folded(input, "prod", axes, keepdim)

@@ -165,26 +165,20 @@ def _product_plus(a: Any, b: Any, bias: Any) -> Any:
     return a * b + bias
 
 
-def _as_outer_product(result: np.ndarray, a: np.ndarray, b: np.ndarray, bias: Any) -> None:
+def _as_outer_product(result: np.ndarray, a: np.ndarray, b: Any, bias: Any) -> None:
     elementwise_into(_product_plus, result.dtype, (a, b, 0.0 if bias is None else bias), (result,))
 
 
 def _with_dense_rows(result: np.ndarray, a: np.ndarray, b: np.ndarray, bias: Any) -> None:
-    _multiply_into(result, copy(a), b, bias)
+    matmul(copy(a), b, bias, result)
 
 
 def _with_dense_columns(result: np.ndarray, a: np.ndarray, b: np.ndarray, bias: Any) -> None:
-    _multiply_into(result, a, copy(b.swapaxes(-1, -2)).swapaxes(-1, -2), bias)
+    matmul(a, copy(b.mT).mT, bias, result)
 
 
 def _as_transpose(result: np.ndarray, a: np.ndarray, b: np.ndarray, bias: Any) -> None:
-    product = matmul(b.swapaxes(-1, -2), a.swapaxes(-1, -2)).swapaxes(-1, -2)
-    _as_outer_product(result, product, 1.0, bias)
-
-
-def _multiply_into(result: np.ndarray, a: np.ndarray, b: np.ndarray, bias: Any) -> None:
-    run, _, items, cycles, table = _plan(a.dtype, a.shape, a.strides, b.shape, b.strides)
-    run(items, cycles, table, result, a, b, bias)
+    _as_outer_product(result, matmul(b.mT, a.mT).mT, 1.0, bias)
 
 
 def _suits_dot_products(m: int, n: int, k: int, lanes: int) -> bool:
@@ -255,13 +249,16 @@ def _plan(dtype: np.dtype, a_shape: _Shape, a_strides: _Shape, b_shape: _Shape, 
     return _Plan(run, shape, items, cycles, np.array(table, np.int64))
 
 
-def matmul(a: np.ndarray, b: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
-    """a[..., m, k] @ b[..., k, n] + bias[n], with equal batch shapes and dtypes, and a contiguous bias."""
+def matmul(a: np.ndarray, b: np.ndarray, bias: np.ndarray | None = None, out: np.ndarray | None = None) -> np.ndarray:
+    """a[..., m, k] @ b[..., k, n] + bias[n], with equal batch shapes and dtypes. `bias` and `out` are contiguous."""
     dtype = a.dtype
     if dtype not in NATIVE_FLOATS:
-        return _other_matmul(a, b, bias)
+        if out is None:
+            return _other_matmul(a, b, bias)
+        copy_into(out, _other_matmul(a, b, bias))
+        return out
     run, shape, items, cycles, table = _plan(dtype, a.shape, a.strides, b.shape, b.strides)
-    result = empty(shape, dtype)
+    result = empty(shape, dtype) if out is None else out
     run(items, cycles, table, result, a, b, bias)
     return result
 

@@ -13,11 +13,18 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from distnn_kernels.cpu.jit import host
 from distnn_kernels.formula import where
 
 # ln 2 in two parts; the first has so few bits that its product with any exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = -2.1219444005469058277e-4
+
+
+def _values() -> Any:
+    from distnn_kernels.cpu.jit import values  # late, since that module imports this one
+
+    return values
 
 
 def _pick(x: Any, single: Any, double: Any) -> Any:
@@ -32,18 +39,21 @@ def polynomial(x: Any, coefficients: Sequence[float]) -> Any:
     return total
 
 
-def fitted(x: Any, function: Callable[[float], float], low: float, high: float, degree: int) -> Any:
-    """The polynomial nearest to `function` between `low` and `high`."""
+def _fit(function: Callable[[float], float], middle: float, radius: float, degree: int) -> list[float]:
+    """The coefficients of the polynomial in (x - middle) / radius that is nearest to `function` within the radius."""
     nodes = np.polynomial.chebyshev.chebpts1(40 * degree)  # far more than needed, to average out their rounding
-    middle, radius = (high + low) / 2, (high - low) / 2
     samples = np.array([function(middle + radius * node) for node in nodes], np.longdouble)
     basis = np.polynomial.chebyshev.chebvander(nodes.astype(np.longdouble), degree)
     series = np.zeros(degree + 1, np.longdouble)
     for _ in range(2):  # the basis is orthogonal on these nodes; the second round removes the first one's error
         series += (samples - basis @ series) @ basis / (basis * basis).sum(axis=0)
-    return polynomial(
-        x * (1 / radius) - middle / radius, np.polynomial.chebyshev.cheb2poly(series).astype(float).tolist()
-    )
+    return np.polynomial.chebyshev.cheb2poly(series).astype(float).tolist()
+
+
+def fitted(x: Any, function: Callable[[float], float], low: float, high: float, degree: int) -> Any:
+    """The polynomial nearest to `function` between `low` and `high`."""
+    middle, radius = (high + low) / 2, (high - low) / 2
+    return polynomial(x * (1 / radius) - middle / radius, _fit(function, middle, radius, degree))
 
 
 def _power_of_two(exponent: Any, like: Any) -> Any:
@@ -51,15 +61,24 @@ def _power_of_two(exponent: Any, like: Any) -> Any:
     return ((exponent + (info.maxexp - 1)) << info.nmant).view(like.dtype)
 
 
-def _split_exponential(x: Any) -> tuple[Any, Any]:
-    """(n, q) such that exp(x) = 2**n * (1 + q)."""
+def _split_exponent(x: Any) -> tuple[Any, Any, Any]:
+    """(n as integers, n as floats, r) such that exp(x) = 2**n * exp(r), with |r| at most log(2) / 2."""
     # Adding 1.5 * 2**mantissa rounds to an integer, and leaves that integer in the low bits.
     rounder, integers = x.constant(1.5 * 2.0 ** np.finfo(x.dtype).nmant), _pick(x, np.int32, np.int64)
     shifted = x.multiply_add(math.log2(math.e), rounder)
     steps = shifted - rounder
     rest = steps.multiply_add(-_LN2_LOW, steps.multiply_add(-_LN2_HIGH, x))
-    series = polynomial(rest, [1 / math.factorial(order) for order in range(2, _pick(x, 8, 14))])
-    return shifted.view(integers) - rounder.view(integers), (rest * rest).multiply_add(series, rest)
+    return shifted.view(integers) - rounder.view(integers), steps, rest
+
+
+@functools.cache
+def _exponential_tail(is_single: bool) -> list[float]:
+    """The coefficients of (exp(r) - 1 - r) / r**2. For float32, a fit saves a term of the series."""
+    if not is_single:
+        return [1 / math.factorial(order) for order in range(2, 14)]
+    radius = math.log(2) / 2
+    scaled = _fit(lambda r: (math.expm1(r) - r) / r**2, 0, radius, 4)
+    return [coefficient / radius**order for order, coefficient in enumerate(scaled)]
 
 
 def _scale(x: Any, exponent: Any) -> Any:
@@ -68,15 +87,28 @@ def _scale(x: Any, exponent: Any) -> Any:
     return x * _power_of_two(half, x) * _power_of_two(exponent - half, x)
 
 
+def _scale_in_one_step(x: Any, exponent: Any, vanishes: Any) -> Any:
+    """AVX-512's x * 2**exponent, for a float32 vector."""
+    builder, kind = x.builder, x.code.type
+    mask, default_rounding = builder.bitcast((~vanishes).code, ir.IntType(16)), ir.IntType(32)(4)
+    arguments = [x.code, exponent.code, x.constant(0).code, mask, default_rounding]
+    return x.like(_values().call_function(builder, "llvm.x86.avx512.mask.scalef.ps.512", kind, arguments))
+
+
 def exp(x: Any) -> Any:
-    vanishes, highest = x < _pick(x, -104, -746), _pick(x, 89, 710)
-    # Lanes that vanish compute exp(0) instead: an underflow is very slow on some processors.
-    exponent, excess = _split_exponential(where(vanishes, 0, where(x > highest, highest, x)))
-    return where(vanishes, 0, _scale(1 + excess, exponent))
+    # Lanes that vanish are never scaled: an underflow is very slow on some processors.
+    vanishes, highest, is_single = x < _pick(x, -104, -746), _pick(x, 89, 710), x.dtype == np.float32
+    x, series = where(x > highest, highest, x), [1, 1, *_exponential_tail(is_single)]
+    if is_single and x.lanes == 16 and "+avx512f" in host.FEATURES:
+        _, steps, rest = _split_exponent(x)
+        return _scale_in_one_step(polynomial(rest, series), steps, vanishes)
+    exponent, _, rest = _split_exponent(where(vanishes, 0, x))
+    return where(vanishes, 0, _scale(polynomial(rest, series), exponent))
 
 
 def _moderate_expm1(x: Any) -> Any:
-    exponent, excess = _split_exponential(x)
+    exponent, _, rest = _split_exponent(x)
+    excess = (rest * rest).multiply_add(polynomial(rest, _exponential_tail(x.dtype == np.float32)), rest)
     power = _power_of_two(exponent, x)
     return power.multiply_add(excess, power - 1)
 
@@ -128,9 +160,7 @@ def log2(x: Any) -> Any:
 
 
 def _libm(name: str, *operands: Any) -> Any:
-    from distnn_kernels.cpu.jit.values import call_libm  # that module imports this one
-
-    return call_libm(name, operands)
+    return _values().call_libm(name, operands)
 
 
 def log10(x: Any) -> Any:
@@ -231,8 +261,6 @@ def _quarter_turn_parts() -> list[float]:
 
 def _periodic(name: str, x: Any, from_quadrant: Callable[[Any, Any, Any], Any]) -> Any:
     """`from_quadrant(n, sin(r), cos(r))`, where |x| = n * pi / 2 + r. A vector with a huge lane also calls libm."""
-    from distnn_kernels.cpu.jit.values import Variable  # that module imports this one
-
     size, rounder = x.abs(), x.constant(1.5 * 2.0 ** np.finfo(x.dtype).nmant)
     shifted = size.multiply_add(2 / math.pi, rounder)
     turns, rest = (shifted - rounder).to(np.float64), size.to(np.float64)
@@ -242,7 +270,9 @@ def _periodic(name: str, x: Any, from_quadrant: Callable[[Any, Any, Any], Any]) 
     square = rest * rest
     series = [(-1) ** (order // 2) / math.factorial(order) for order in range(_pick(x, 11, 18))]
     sine = (rest * square).multiply_add(polynomial(square, series[3::2]), rest)
-    result = Variable(from_quadrant(shifted.view(_pick(x, np.int32, np.int64)), sine, polynomial(square, series[::2])))
+    result = _values().Variable(
+        from_quadrant(shifted.view(_pick(x, np.int32, np.int64)), sine, polynomial(square, series[::2]))
+    )
     is_huge = size > _MOST_REDUCIBLE
     with x.builder.if_then((lane_bits(is_huge) != 0).code, likely=False):
         result.set(where(is_huge, _libm(name, size), result.get()))
