@@ -29,3 +29,9 @@ def _quotas() -> list[int]:
             if quota.isdigit():
                 quotas.append(math.ceil(int(quota) / int(period)))
     return quotas
+
+
+def threads_for(local_rank: int, local_ranks: int) -> int:
+    """A rank's share of the usable cores."""
+    each, extra = divmod(usable_cores(), local_ranks)
+    return max(1, each + (local_rank < extra))

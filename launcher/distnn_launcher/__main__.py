@@ -1,0 +1,3 @@
+from distnn_launcher.cli import main
+
+main(prog_name="distnn")

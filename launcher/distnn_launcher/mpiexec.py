@@ -1,0 +1,77 @@
+"""Start ranks through mpiexec, which knows how to reach a cluster's hosts."""
+
+import base64
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Collection
+
+import click
+
+from distnn_launcher import keeper, protocol
+from distnn_launcher.plan import Plan
+from distnn_launcher.processes import ERR, Event, Processes
+
+MPIEXEC = -1  # in place of a rank, in the events of mpiexec itself
+
+
+def find_mpiexec() -> list[str]:
+    """Like mpi4py with its library, it prefers the one in Python's own environment."""
+    if chosen := os.environ.get("DISTNN_MPIEXEC"):
+        words = shlex.split(chosen)
+        if not shutil.which(words[0]):
+            raise click.ClickException(f"DISTNN_MPIEXEC names {words[0]}, which is no program")
+        return words
+    if found := shutil.which("mpiexec", path=os.path.dirname(sys.executable)) or shutil.which("mpiexec"):
+        return [found]
+    raise click.ClickException("mpiexec was not found; install an MPI, for instance with `pip install mpi4py mpich`")
+
+
+def _options(mpiexec: list[str], plan: Plan) -> list[str]:
+    options = ["-n", str(plan.world_size)]
+    if plan.hosts:
+        options += ["-host", ",".join(f"{host}:{count}" for host, count in plan.hosts.items())]
+    version = subprocess.run([mpiexec[0], "--version"], capture_output=True, text=True).stdout
+    if "Open MPI" in version or "OpenRTE" in version:
+        # It would bind a rank to one core, refuse more ranks than cores, and keep the environment from other hosts.
+        options += ["--oversubscribe", "--bind-to", "none"]
+        for name in (protocol.SECRET, "PYTHONPATH", "OMP_NUM_THREADS"):
+            options += ["-x", name] * (name in os.environ)
+    return options
+
+
+class MpiProcesses(Processes):
+    """mpiexec is the only child. The ranks' events come from their keepers."""
+
+    def __init__(self, plan: Plan, job: dict[str, str], columns: int) -> None:
+        mpiexec, counts = find_mpiexec(), list(plan.hosts.values()) or [plan.ranks]
+        settings = base64.urlsafe_b64encode(json.dumps([job, counts, columns]).encode()).decode()
+        command = [*mpiexec, *_options(mpiexec, plan), sys.executable, "-m", keeper.__name__, settings, *plan.command]
+        super().__init__()
+        self._unfinished = b""
+        self.start(MPIEXEC, command, os.environ, has_input=True)
+
+    def poll(self, seconds: float) -> list[Event]:
+        return self._unpack(super().poll(seconds))
+
+    def signal(self, number: int, spared: Collection[int] = ()) -> None:
+        """mpiexec can signal only all ranks, so while one is spared, all are."""
+        if not spared or number == signal.SIGKILL:
+            super().signal(number)
+
+    def _unpack(self, events: list[Event]) -> list[Event]:
+        unpacked = []
+        for event in events:
+            if (event.rank, event.kind) != (MPIEXEC, ERR):
+                unpacked.append(event)
+                continue
+            whole, newline, self._unfinished = (self._unfinished + event.data).rpartition(b"\n")
+            for rank, kind, data in keeper.RECORD.findall(whole + newline):
+                unpacked.append(Event(int(rank), int(kind), base64.b64decode(data)))
+            if rest := keeper.RECORD.sub(b"", whole + newline):
+                unpacked.append(Event(MPIEXEC, ERR, rest))
+        return unpacked

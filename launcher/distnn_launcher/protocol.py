@@ -1,0 +1,35 @@
+"""What the launcher and its ranks tell each other: variables going in, and notes on standard error coming out."""
+
+import json
+import os
+from typing import Any
+
+JOB = "DISTNN_JOB"  # a random name, which keeps jobs on one host apart
+BACKEND = "DISTNN_BACKEND"
+TIMEOUT = "DISTNN_TIMEOUT"
+SECRET = "DISTNN_SECRET"
+SUPERVISOR = "DISTNN_SUPERVISED"
+DEFAULT_TIMEOUT = 60
+DEFAULT_PORT = 29500
+NOTE_MARK = b"\x1edistnn "
+
+_NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+_OPEN_MPI = ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE")
+_HYDRA = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
+
+
+def mpi_variables() -> dict[str, str]:
+    """What mpiexec says of this process, under torchrun's names; empty if it did not start it."""
+    for theirs in (_OPEN_MPI, _HYDRA):
+        if all(name in os.environ for name in theirs):
+            return {ours: os.environ[name] for ours, name in zip(_NAMES, theirs)}
+    return {}
+
+
+def is_supervised() -> bool:
+    return SUPERVISOR in os.environ
+
+
+def tell_launcher(**note: Any) -> None:
+    with open(2, "wb", closefd=False) as stream:
+        stream.write(NOTE_MARK + json.dumps(note).encode() + b"\n")
