@@ -5,13 +5,13 @@ Starting a rank costs about a second, so put many checks in one job. In a test f
     def check_sum():                       # runs on every rank, inside the default process group
         ...
 
+    @pytest.mark.xdist_group("sums")
     @pytest.mark.parametrize("check", checks_in(__file__))
     def test_on_three_ranks(check):
         assert_passed(__file__, check, ranks=3)
 
 One job runs all the file's `check_` functions, and each is then reported as a test of its own. The ranks import the
-file, so it should not import PyTorch at the top. With pytest-xdist, mark such a file with `xdist_group` or run with
-`--dist loadfile`, or each worker starts its own job.
+file, so it should not import PyTorch at the top. The mark keeps pytest-xdist's workers from each starting the job.
 """
 
 import contextlib

@@ -1,5 +1,6 @@
 """Process groups and collectives, with `torch.distributed`'s API."""
 
+from distnn.distributed.calls import hint
 from distnn.distributed.collectives import (
     all_gather,
     all_gather_into_tensor,

@@ -1,10 +1,12 @@
 """How a call is described to other ranks and to people."""
 
+import contextlib
 import hashlib
 import linecache
 import os
 import sys
 import threading
+from collections.abc import Iterator
 from types import FrameType
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -26,6 +28,7 @@ class Call:
 
 class _Context(threading.local):
     line = ""  # on a communication thread: where the running operation was asked for
+    hint = ""
     call: Call | None = None  # the user's call, while a step of it runs under another name
     limit: float | None = None  # the seconds that one wait may last
 
@@ -33,8 +36,18 @@ class _Context(threading.local):
 context = _Context()
 
 
+@contextlib.contextmanager
+def hint(text: str) -> Iterator[None]:
+    """Reports on calls made inside show `text`, which says what they are for and what may have gone wrong."""
+    outer, context.hint = context.hint, text
+    try:
+        yield
+    finally:
+        context.hint = outer
+
+
 def source_line() -> str:
-    """The innermost line of the user's code."""
+    """The innermost line of the user's code, and any hint."""
     if context.line:
         return context.line
     frame: FrameType = sys._getframe(1)
@@ -42,7 +55,8 @@ def source_line() -> str:
         frame = frame.f_back
     path = frame.f_code.co_filename
     code = linecache.getline(path, frame.f_lineno).strip()
-    return f"{path}:{frame.f_lineno}: {code}" if code else f"{path}:{frame.f_lineno}"
+    line = f"{path}:{frame.f_lineno}: {code}" if code else f"{path}:{frame.f_lineno}"
+    return f"{line}\n    ({context.hint})" if context.hint else line
 
 
 def _is_contextlib(frame: FrameType) -> bool:

@@ -19,7 +19,7 @@ from distnn.distributed.errors import DistError
 from distnn.distributed.liveness import Liveness
 from distnn.distributed.mailbox import Mailbox, Transport
 from distnn.distributed.process_group import ProcessGroup
-from distnn.distributed.shared_team import SharedTeam, local_team
+from distnn.distributed.shared_team import local_team
 from distnn.distributed.sockets import HAS_LOCAL_SOCKETS, Sockets
 from distnn.distributed.team import Team
 from distnn.distributed.tiered_team import TieredTeam
@@ -139,8 +139,7 @@ class Job:
             team = self._lane_class(self.mailbox, channel, ranks)
         elif len(by_host) > 1:
             team = TieredTeam(team, ranks, list(by_host.values()), self._lane_class)
-        is_local = isinstance(team, SharedTeam) or len(ranks) == 1
-        self.groups.append(ProcessGroup(team, self.backend, is_local, limit or self.limit))
+        self.groups.append(ProcessGroup(team, self.backend, len(by_host) > 1, limit or self.limit))
         return self.groups[-1]
 
     def leave(self, culprit: int, cause: str, is_fatal: bool) -> None:

@@ -18,12 +18,12 @@ _EXPLANATION = Call("the report on a disagreement")
 class ProcessGroup:
     """Made by `init_process_group`, `new_group` and `Mesh`.
 
-    `ranks` are the members' ranks in the world. If `is_local`, they all share memory, and a collective is cheaper when
-    run at once than when overlapped through `async_op`.
+    `ranks` are the members' ranks in the world. Unless the group `spans_hosts`, a collective is cheaper when run at
+    once than when overlapped through `async_op`.
     """
 
-    def __init__(self, team: Team, backend: str, is_local: bool, limit: float | None) -> None:
-        self.team, self.backend, self.is_local, self.limit = team, backend, is_local, limit
+    def __init__(self, team: Team, backend: str, spans_hosts: bool, limit: float | None) -> None:
+        self.team, self.backend, self.spans_hosts, self.limit = team, backend, spans_hosts, limit
         self.ranks: Sequence[int] = team.members
         self.unusable = ""  # why, if it is
         self._count = 0

@@ -32,7 +32,7 @@ INTEGERS = [distnn.uint8, distnn.int8, distnn.int16, distnn.int32, distnn.int64]
 
 
 @pytest.mark.parametrize("check", checks_in(__file__))
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in LAYOUTS])
 def test(layout, check):
     assert_passed(__file__, check, *LAYOUTS[layout])
 
@@ -380,6 +380,8 @@ def check_ranks_that_disagree_all_raise_and_get_no_result():
             odd_one() if rank == size - 1 else dist.all_reduce(tensor)
         caught.match(r"all_reduce\(SUM\) of float32 \[50000\], at .*test_collectives.py:\d+: odd_one\(\) if")
         same(tensor, whole_numbers(rank, 50_000))
+    with pytest.raises(dist.DistError, match=r"\(why it is done\)"), dist.hint("why it is done"):
+        dist.all_reduce(tensor[:rank], async_op=True).wait()
     with pytest.raises(dist.DistError, match="rank 0 sends 2 elements to rank 1, which expects 1"):
         dist.all_to_all_single(distnn.empty(size * (1 if rank else 2)), distnn.ones(size * (1 if rank else 2)))
 
