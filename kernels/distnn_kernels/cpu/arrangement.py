@@ -41,3 +41,8 @@ def laid_out(array: np.ndarray, strides: Shape, dtype: np.dtype) -> np.ndarray:
     if array.dtype == dtype and (array.strides == strides or strides_agree(array.shape, array.strides, strides)):
         return array
     return copy(array, dtype, strides)
+
+
+def wide_vector(parameter: np.ndarray | None, dtype: np.dtype) -> np.ndarray | None:
+    """A parameter of one axis, if there is one, dense and in the dtype that a kernel computes in."""
+    return None if parameter is None else laid_out(parameter, (dtype.itemsize,), dtype)

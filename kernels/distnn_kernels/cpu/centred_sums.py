@@ -1,49 +1,66 @@
-"""The sums that norms take, forward and backward.
+"""The sums that norms take, forward and backward, and the linear map that follows them.
 
 A variance is first taken in one pass, as a mean square less a squared mean. Where the mean turns out to be so far from
 zero that this cancels, a second pass measures from that mean.
 """
 
 import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
 
 from distnn_kernels.cpu.jit import LANES, Pointer, Value, emitted, inline
-from distnn_kernels.cpu.jit.memory_access import first_lanes, register_dtype
-from distnn_kernels.cpu.jit.simd import load, splat, sum_lanes
-from distnn_kernels.cpu.jit.values import FLOAT64, Variable, either
-from distnn_kernels.formula import where
+from distnn_kernels.cpu.jit.simd import splat, sum_lanes
+from distnn_kernels.cpu.jit.values import FLOAT64, Variable, loop
+from distnn_kernels.cpu.reduction import reduce
+from distnn_kernels.cpu.runs import optional, padded, rounded, stretches, vectors
 
-STRETCH = 128 * LANES  # terms summed in their own precision before they join a float64 total
 _MOST_CANCELLATION = 8.0
 
-
-@emitted
-def load_or(source: Pointer, count: Value, filler: Value) -> Value:
-    """At most `count` elements, and the lanes of `filler` after them."""
-    result = Variable(filler)
-    with either(count >= LANES) as (whole, part):
-        with whole:
-            result.set(source.load(LANES))
-        with part:
-            result.set(where(first_lanes(count, LANES), source.load(LANES, count), filler))
-    return result.get()
+Factor = Callable[[Value, Value, Value | None], Value]  # of the deviations, their offset, and their count
 
 
-@emitted
-def wide_pointer(table: Pointer, like: Pointer) -> Pointer:
-    """`table` as an array of the dtype that arithmetic on `like` runs in."""
-    return Pointer(table.builder, table.code, register_dtype(like.dtype))
-
-
-@emitted
-def narrowed(like: Pointer, x: Value) -> Value:
-    """In the dtype that loading from `like` gives."""
-    return x.to(register_dtype(like.dtype))
+def _sums(x: Pointer, factor_at: Factor, centre: Value, size: Value, runs: Value, stride: Value) -> tuple[Value, Value]:
+    """The float64 sums of f and of f * (x - centre) over `runs` runs of `size` elements, `stride` apart."""
+    centres = splat(x, centre)
+    total, product = (Variable(size.constant(0, FLOAT64)) for _ in range(2))
+    for stop, start in stretches(size):
+        sums, products, resting = (Variable(centres.constant(0)) for _ in range(3))
+        with loop(runs) as run:
+            for column, count in vectors(stop, start):
+                at = run * stride + column
+                deviation = padded((x + at).load(LANES, count) - centres, count, 0)
+                factor, waiting = factor_at(deviation, at, count), products.get()
+                sums.set(sums.get() + factor)
+                products.set(factor.multiply_add(deviation, resting.get()))  # taking turns hides the latency
+                resting.set(waiting)
+        total.set(total.get() + sum_lanes(sums.get()).to(FLOAT64))
+        product.set(product.get() + sum_lanes(products.get() + resting.get()).to(FLOAT64))
+    return total.get(), product.get()
 
 
 @emitted
-def rounded(like: Pointer, number: Value) -> Value:
-    """The nearest float64 that `narrowed` leaves exact."""
-    return narrowed(like, number).to(FLOAT64)
+def square_sums(x: Pointer, centre: Value, size: Value, runs: Value, stride: Value) -> tuple[Value, Value]:
+    """The sums of x - centre and of its square."""
+    return _sums(x, lambda deviation, at, count: deviation, centre, size, runs, stride)
+
+
+@emitted
+def product_sums(
+    x: Pointer, upstream: Pointer, centre: Value, size: Value, runs: Value, stride: Value
+) -> tuple[Value, Value]:
+    """The sums of `upstream` and of its product with x - centre."""
+    return _sums(x, lambda deviation, at, count: (upstream + at).load(LANES, count), centre, size, runs, stride)
+
+
+@emitted
+def weighted_sums(x: Pointer, upstream: Pointer, weights: Pointer, centre: Value, size: Value) -> tuple[Value, Value]:
+    """`product_sums` of one run of `upstream * weights`."""
+
+    def factor_at(deviation: Value, at: Value, count: Value | None) -> Value:
+        return (upstream + at).load(LANES, count) * (weights + at).load(LANES, count)
+
+    return _sums(x, factor_at, centre, size, size.constant(1), size)
 
 
 @inline
@@ -60,26 +77,47 @@ def has_cancelled(mean: float, variance: float) -> bool:
 
 
 @inline
-def run_sums(
-    x: Pointer, factors: Pointer, weights: Pointer, centre: float, size: int, runs: int, stride: int
-) -> tuple[float, float]:
-    """The sums of f and of f * (x - centre) over `runs` runs of `size` elements, `stride` apart.
+def mean_and_scale(x: Pointer, size: int, eps: float) -> tuple[float, float]:
+    """A run's mean, and one over its standard deviation."""
+    total, squares = square_sums(x, 0.0, size, 1, 0)
+    mean, variance = mean_and_variance(total, squares, 1 / size)
+    if has_cancelled(mean, variance + eps):
+        centre = rounded(x, mean)
+        total, squares = square_sums(x, centre, size, 1, 0)
+        mean, variance = mean_and_variance(total, squares, 1 / size)
+        mean += centre
+    return mean, 1 / math.sqrt(variance + eps)
 
-    f is `factors`, times any `weights`, which are the same for each run. Without `factors`, f is x - centre.
-    """
-    total, product, centres = 0.0, 0.0, splat(x, centre)
-    for first in range(0, size, STRETCH):
-        sums = products = resting = splat(x, 0)
-        for run in range(runs):
-            for column in range(first, min(first + STRETCH, size), LANES):
-                at, left = run * stride + column, size - column
-                factor = deviation = load_or(x + at, left, centres) - centres
-                if factors:
-                    factor = load(factors + at, left)
-                    if weights:
-                        factor *= load(weights + column, left)
-                sums += factor
-                products, resting = resting + factor * deviation, products  # taking turns hides the latency
-        total += sum_lanes(sums)
-        product += sum_lanes(products + resting)
-    return total, product
+
+def map_vector(
+    target: Pointer, x: Pointer | None, upstream: Pointer | None, at: Value, count: Value | None, terms: list[Value]
+) -> None:
+    """(x - centre) * slope + offset + upstream * gain"""
+    centre, slope, value, gain = terms
+    if x is not None:
+        value = ((x + at).load(LANES, count) - centre).multiply_add(slope, value)
+    if upstream is not None:
+        value = (upstream + at).load(LANES, count).multiply_add(gain, value)
+    (target + at).store(value, count)
+
+
+def map_operands(x: Pointer, upstream: Pointer) -> Iterator[tuple[Pointer | None, Pointer | None]]:
+    """A map needs at least one of the two."""
+    for gradient in optional(upstream):
+        for source in (x,) if gradient is None else optional(x):
+            yield source, gradient
+
+
+@emitted
+def map_run(target: Pointer, x: Pointer, upstream: Pointer, first: Value, size: Value, *numbers: Value) -> None:
+    """`map_vector` over the run that starts at `first`, with a centre, a slope, an offset and a gain."""
+    terms = [splat(target, number) for number in numbers]
+    for source, gradient in map_operands(x, upstream):
+        for at, count in vectors(first + size, first):
+            map_vector(target, source, gradient, at, count, terms)
+
+
+def parameter_gradients(partials: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """From (parts, 2, size), those of the weight and of the bias."""
+    sums = reduce(partials, "sum", (0,)) if len(partials) > 1 else partials
+    return sums[0, 0], sums[0, 1]

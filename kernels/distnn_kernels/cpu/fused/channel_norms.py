@@ -9,15 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from distnn_kernels.cpu.arrangement import laid_out
-from distnn_kernels.cpu.centred_sums import has_cancelled, mean_and_variance, rounded
-from distnn_kernels.cpu.channel_passes import CENTRE, GAIN, OFFSET, SLOPE, TERMS, passes
+from distnn_kernels.cpu.arrangement import laid_out, wide_vector
+from distnn_kernels.cpu.centred_sums import has_cancelled, mean_and_variance, parameter_gradients
+from distnn_kernels.cpu.channel_passes import CENTRE, GAIN, OFFSET, SLOPE, TERMS, has_planes, passes
 from distnn_kernels.cpu.jit import LANES, Bytes, Doubles, Pointer, inline, kernel
 from distnn_kernels.cpu.jit.memory_access import register_dtype
 from distnn_kernels.cpu.jit.simd import load, store
 from distnn_kernels.cpu.jit.values import FLOAT64
 from distnn_kernels.cpu.memory import empty
-from distnn_kernels.cpu.reduction import reduce
+from distnn_kernels.cpu.planar_group_norm import PlanarGroupNorm
+from distnn_kernels.cpu.runs import rounded
 from distnn_kernels.fusion import Fused
 
 _CHANNEL_CYCLES = 20
@@ -138,8 +139,7 @@ class _Normalization:
         plan = self._plan = passes(x.shape, x.strides, x.dtype, groups is not None)
         wide = self._wide = register_dtype(x.dtype)
         self._x, self._eps, self._peers = laid_out(x, plan.strides, x.dtype), eps, peers
-        self._weight = weight if weight is None else laid_out(weight, (wide.itemsize,), wide)
-        self._bias = bias if bias is None else laid_out(bias, (wide.itemsize,), wide)
+        self._weight, self._bias = wide_vector(weight, wide), wide_vector(bias, wide)
         self._sizes = plan.sets, groups or plan.channels, plan.channels, plan.width
         self._job = plan.sets, plan.sets * plan.width * _CHANNEL_CYCLES
         self._terms = empty((plan.sets, TERMS, plan.width), FLOAT64)
@@ -159,7 +159,7 @@ class _Normalization:
         self._find_terms()
         return self._mapped(self._x, None, self._terms)
 
-    def gradients(self, upstream: np.ndarray, needs: Sequence[Any]) -> tuple[Any, Any, Any]:
+    def gradients(self, upstream: np.ndarray, needs: Sequence[Any]) -> tuple[Any, ...]:
         plan, wide = self._plan, self._wide
         upstream = laid_out(upstream, plan.strides, self._x.dtype)
         sums = target = None
@@ -172,10 +172,7 @@ class _Normalization:
             terms = empty(self._terms.shape, FLOAT64)
             _backward_terms[wide](*self._job, terms, overall, self.moments, self._weight, *self._sizes, self._eps)
             target = self._mapped(self._x if self._measured else None, upstream, terms)
-        if not (needs[1] or needs[2]):
-            return target, None, None
-        sums = reduce(sums, "sum", (0,)) if plan.sets > 1 else sums
-        return target, sums[0, 0], sums[0, 1]
+        return (target, *parameter_gradients(sums)) if needs[1] or needs[2] else (target,)
 
     def _partials(self, upstream: np.ndarray | None, terms: np.ndarray | None) -> np.ndarray:
         plan = self._plan
@@ -230,6 +227,9 @@ class GroupNorm(_ChannelNorm):
         x, weight, bias, groups, eps = arguments
         if not x.size:
             return None
+        if has_planes(x.shape, x.strides, x.itemsize):
+            planar = PlanarGroupNorm(x, weight, bias, groups, eps)
+            return planar.result(), planar
         call = _Normalization(x, weight, bias, groups, eps, None)
         call.measure()
         return call.result(), call

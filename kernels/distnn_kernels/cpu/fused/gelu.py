@@ -9,57 +9,61 @@ import numpy as np
 
 from distnn_kernels.cpu.arrangement import arrangement, laid_out
 from distnn_kernels.cpu.jit import LANES, Pointer, Value, emitted, kernel
-from distnn_kernels.cpu.jit.simd import load, store
 from distnn_kernels.cpu.jit.values import FLOAT32, INT32
-from distnn_kernels.cpu.jit.vector_math import fitted
+from distnn_kernels.cpu.jit.vector_math import polynomial
 from distnn_kernels.cpu.memory import empty
 from distnn_kernels.cpu.precision import HALVES
+from distnn_kernels.cpu.runs import optional, vectors
 from distnn_kernels.formula import where
 from distnn_kernels.fusion import Fused
 from distnn_kernels.layout import ceil_div
 
 _SERVED = HALVES | {FLOAT32}
 _VANISHED = 6.5  # the tail beyond this is 4e-11
-_SQUEEZE = 0.25
 _ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, and leaves that integer in the low bits
+_DENSITY = (2 * math.pi) ** -0.5
+# Hastings's approximation (Abramowitz and Stegun, 26.2.17): the tail is within 7.5e-8.
+_SQUEEZE, _TAIL_SERIES = 0.2316419, (0.319381530, -0.356563782, 1.781477937, -1.821255978, 1.330274429)
 
 
 def _bell(size: Value) -> Value:
     """exp(-size**2 / 2), for a size below `_VANISHED`."""
     square, rate = size * size, -math.log2(math.e) / 2
     shifted = square.multiply_add(rate, _ROUNDER)
-    power = fitted(square.multiply_add(rate, _ROUNDER - shifted), lambda rest: 2**rest, -0.5, 0.5, 5)
+    series = np.polynomial.Chebyshev.interpolate(np.exp2, 5, (-0.5, 0.5)).convert(kind=np.polynomial.Polynomial)
+    power = polynomial(square.multiply_add(rate, _ROUNDER - shifted), series.coef.tolist())
     return (power.view(INT32) + (shifted.view(INT32) << 23)).view(FLOAT32)
 
 
 def _tail_over_bell(size: Value) -> Value:
-    def exact(squeezed: float) -> float:
-        point = (1 / squeezed - 1) / _SQUEEZE
-        return math.erfc(point / math.sqrt(2)) / 2 * math.exp(point**2 / 2)
-
-    return fitted(1 / size.multiply_add(_SQUEEZE, 1), exact, 1 / (1 + _SQUEEZE * _VANISHED), 1, 6)
+    squeezed = 1 / size.multiply_add(_SQUEEZE, 1)
+    return squeezed * polynomial(squeezed, [_DENSITY * term for term in _TAIL_SERIES])
 
 
-@emitted
 def _gelu(x: Value) -> Value:
     size = x.abs()
     return where(x < 0, 0, x) - where(size > _VANISHED, 0, size * _tail_over_bell(size) * _bell(size))
 
 
-@emitted
 def _slope(x: Value) -> Value:
     size = x.abs()
-    on_the_left = where(size > _VANISHED, 0, (_tail_over_bell(size) - size * (2 * math.pi) ** -0.5) * _bell(size))
+    on_the_left = where(size > _VANISHED, 0, (_tail_over_bell(size) - size * _DENSITY) * _bell(size))
     return where(x < 0, on_the_left, 1 - on_the_left)
+
+
+@emitted
+def _write(target: Pointer, x: Pointer, upstream: Pointer, start: Value, stop: Value) -> None:
+    for gradient in optional(upstream):
+        for at, count in vectors(stop, start):
+            value = (x + at).load(LANES, count)
+            value = _gelu(value) if gradient is None else (gradient + at).load(LANES, count) * _slope(value)
+            (target + at).store(value, count)
 
 
 @kernel
 def _vectors(start: int, stop: int, target: Pointer, x: Pointer, upstream: Pointer, size: int) -> None:
     """GELU, or with `upstream` its gradient."""
-    for at in range(start * LANES, stop * LANES, LANES):
-        left = size - at
-        value = load(x + at, left)
-        store(target + at, load(upstream + at, left) * _slope(value) if upstream else _gelu(value), left)
+    _write(target, x, upstream, start * LANES, min(stop * LANES, size))
 
 
 def _run(x: np.ndarray, upstream: np.ndarray | None) -> np.ndarray:
