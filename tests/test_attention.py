@@ -83,6 +83,17 @@ def test_kernel_equals_composition_with_dropout_and_both_masks(monkeypatch, thre
         np.testing.assert_allclose(one, composed, rtol=1e-4, atol=1e-5)
 
 
+def test_rows_a_page_apart():
+    """Such keys and values, and their gradients, go through compact copies."""
+
+    def run(T):
+        T.manual_seed(0)
+        layer, x = T.nn.MultiheadAttention(64, 8), draw(T, 140, 4, 64)
+        return with_gradients(T, layer(x, x, x, need_weights=False)[0], [x])
+
+    on_both(run, 1e-4)
+
+
 @pytest.mark.parametrize("queries", [1, 70])
 def test_extreme_scores(queries):
     """Large scores, a mask of the lowest float instead of infinity, and a NaN that must show."""

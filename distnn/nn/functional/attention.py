@@ -1,7 +1,7 @@
 """Scaled dot-product attention."""
 
+import functools
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from distnn.autograd.fusion import fused
@@ -101,22 +101,25 @@ def _packed_attention(packed: Tensor, mask: Tensor | None, heads: int, order: Or
     return _attention(q, k, v, mask, order, settings).flatten(2)
 
 
-def _widened(x: Tensor) -> Tensor:
-    return x.float() if x._array.itemsize == 2 else x
-
-
-def attention(inputs: Sequence[Tensor], mask: Tensor | None, order: Order, settings: Settings) -> Tensor:
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, order: Order, settings: Settings) -> Tensor:
     """For checked queries, keys and values of four dimensions; see `_attention`."""
-    q, k, v = map(_widened, inputs)
-    return _attention(q, k, v, mask if mask is None else mask.to(q.dtype), order, settings).to(inputs[0].dtype)
+    if q._array.itemsize == 2:
+        return attention(q.float(), k.float(), v.float(), mask, order, settings).to(q.dtype)
+    return _attention(q, k, v, mask if mask is None else mask.to(q.dtype), order, settings)
 
 
 def self_attention(packed: Tensor, mask: Tensor | None, heads: int, order: Order, settings: Settings) -> Tensor:
     """The last axis of `packed` holds queries, keys and values, each with all its heads. The result's holds heads."""
-    wide = _widened(packed)
-    return _packed_attention(wide, mask if mask is None else mask.to(wide.dtype), heads, order, settings).to(
-        packed.dtype
-    )
+    if packed._array.itemsize == 2:
+        return self_attention(packed.float(), mask, heads, order, settings).to(packed.dtype)
+    return _packed_attention(packed, mask if mask is None else mask.to(packed.dtype), heads, order, settings)
+
+
+@functools.lru_cache(1024)
+def _memory_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[Order, Order]:
+    """(the permutation that sorts the leading axes by stride, its inverse)"""
+    stored = (*axis_order(shape[:3], [strides]), 3)
+    return stored, inverse(stored)
 
 
 def _check_inputs(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> None:
@@ -194,12 +197,15 @@ def scaled_dot_product_attention(
         attn_mask = _checked_mask(attn_mask, (*leading, key._array.shape[-2]), query.dtype)
     settings = Settings.drawn(is_causal, max(depth, 1) ** -0.5 if scale is None else scale, dropout_p)
 
-    # Working in the query's memory order lets `result.transpose(1, 2).view(...)` and its gradient go without copies.
-    inputs = [_with_four_axes(x) for x in (query, key, value)]
-    array = inputs[0]._array
-    stored = _HEADS_FIRST if query.is_contiguous() else (*axis_order(array.shape[:3], [array.strides]), 3)
-    order = inverse(stored)
-    result = _arranged(attention([_arranged(x, stored) for x in inputs], attn_mask, order, settings), order)
+    if len(leading) != 3:
+        query, key, value = map(_with_four_axes, (query, key, value))
+    array = query._array
+    if query.is_contiguous():
+        result = attention(query, key, value, attn_mask, _HEADS_FIRST, settings)
+    else:  # in the query's memory order, `result.transpose(1, 2).view(...)` and its gradient need no copies
+        stored, order = _memory_order(array.shape, array.strides)
+        query, key, value = (_arranged(x, stored) for x in (query, key, value))
+        result = _arranged(attention(query, key, value, attn_mask, order, settings), order)
     if given == array.shape and not dropout_p and depth == value_depth:
         return result
     # Here PyTorch's result is contiguous, and may be changed in place although the kernel's gradient reads it.

@@ -198,7 +198,7 @@ def _attend(
     if mask is not None and (added := k.shape[order[2]] - mask.shape[3]):
         mask = cat([mask, mask.new_zeros((*mask.shape[:3], added))], 3)
     if not need_weights:
-        return attention((q, k, v), mask, order, settings).flatten(2), None
+        return attention(q, k, v, mask, order, settings).flatten(2), None
     scores = attention_scores(q.permute(order), k.permute(order), mask, settings)
     weights = drop_weights(scores.softmax(-1).to(q.dtype), settings)
     return (weights @ v.permute(order)).permute(inverse(order)).flatten(2), weights

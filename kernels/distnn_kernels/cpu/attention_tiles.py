@@ -23,7 +23,7 @@ from distnn_kernels.cpu.jit.simd import (
     sum_lanes,
 )
 from distnn_kernels.cpu.jit.values import FLOAT32, INT32, INT64
-from distnn_kernels.cpu.jit.vector_math import fitted
+from distnn_kernels.cpu.jit.vector_math import polynomial
 from distnn_kernels.cpu.tile import PANEL_BYTES, multiply_panel
 from distnn_kernels.cpu.transpose import copy_block
 from distnn_kernels.formula import where
@@ -34,6 +34,14 @@ SCORE_BYTES, PACK_BYTES = KEYS * PANEL_BYTES, MAX_DEPTH * PANEL_BYTES
 KEY_TABLE_BYTES, DEPTH_TABLE_BYTES = 16 * KEYS, 16 * MAX_DEPTH
 Q, K, V, MASK, OUT, GRAD, DQ, DK, DV = range(7, 43, 4)
 ROW, COLUMN = 2, 3
+_EXP_SERIES = (
+    1,
+    0.999999707,
+    0.499991495,
+    0.166676362,
+    0.0418979294,
+    0.00829031453,
+)  # of exp, to 1e-7 within ln(2) / 2 of zero
 
 
 @emitted
@@ -44,8 +52,7 @@ def exp_of_negative(x: Value) -> Value:
     rounder = 1.5 * 2**23 + 127  # leaves a biased exponent in the low bits
     shifted = x.multiply_add(math.log2(math.e), rounder)
     rest = (shifted - rounder).multiply_add(-math.log(2), x)
-    growth = fitted(rest, lambda point: math.expm1(point) / point, -0.35, 0.35, 4).multiply_add(rest, 1)
-    return where(x < -80, 0, growth * (shifted.view(INT32) << 23).view(FLOAT32))
+    return where(x < -80, 0, polynomial(rest, _EXP_SERIES) * (shifted.view(INT32) << 23).view(FLOAT32))
 
 
 @emitted
