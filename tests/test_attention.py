@@ -15,7 +15,6 @@ from distnn.nn import functional as F
 from distnn_kernels import cpu
 from oracle import assert_same, on_both, to_numpy
 
-
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch")
 
 

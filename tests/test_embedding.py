@@ -13,6 +13,9 @@ from distnn.ops.row_gradient import used_rows
 from oracle import on_both, to_numpy
 
 
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch")
+
+
 @pytest.mark.parametrize("mode", [None, "sum", "mean", "max"])
 def test_large_lookups(threads, mode):
     threads(3)

@@ -1,6 +1,7 @@
 import functools
 
 import numpy as np
+
 from harness import Bench, floats, forward_and_backward, ints, layer
 
 

@@ -77,7 +77,8 @@ class Embedding(_Table):
     ) -> Self:
         """A table that shares the memory of `embeddings`."""
         settings = (padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
-        return cls(*_table_shape(embeddings), *settings, _weight=embeddings, _freeze=freeze)
+        rows, width = _table_shape(embeddings)
+        return cls(rows, width, *settings, _weight=embeddings, _freeze=freeze)
 
     def forward(self, input: Tensor) -> Tensor:
         return F.embedding(
@@ -125,7 +126,8 @@ class EmbeddingBag(_Table):
     ) -> Self:
         """A table that shares the memory of `embeddings`."""
         settings = (max_norm, norm_type, scale_grad_by_freq, mode, sparse, embeddings, include_last_offset, padding_idx)
-        return cls(*_table_shape(embeddings), *settings).requires_grad_(not freeze)
+        rows, width = _table_shape(embeddings)
+        return cls(rows, width, *settings).requires_grad_(not freeze)
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         return F.embedding_bag(
