@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import distnn
+from distnn.core.placement import SHARDS, Split
 
 SHAPES = [(7, 5), (33,), (2, 3, 4), (), (0, 3)]
 DECAY = {"weight_decay": 0.1}
@@ -29,7 +30,7 @@ CASES = [
     ("Adadelta", {"rho": 0.8}),
     ("Rprop", {"step_sizes": (0.003, 0.02)}),
 ]
-NAMES = sorted({name for name, _ in CASES} | {"LBFGS"})
+NAMES = sorted({name for name, _ in CASES} | {"LBFGS", "Adafactor", "Muon"})
 
 
 def parameters(T, shapes=SHAPES, dtype="float32"):
@@ -103,6 +104,47 @@ def test_copies_continue_exactly_and_share_nothing(dtype):
     expected = train(distnn, optimizer, range(5, 10))
     for other in copies:
         assert all(map(distnn.equal, train(distnn, other, range(5, 10)), expected))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "shapes", "tolerance"),
+    [
+        ("Adafactor", {}, SHAPES[:-1], 1e-4),
+        ("Adafactor", {"lr": 0.5, "eps": (0.5, 2), "d": 1.1, "maximize": True, **DECAY}, SHAPES[:-1], 1e-4),
+        # Muon works in bfloat16.
+        ("Muon", {}, [(9, 40), (30, 5)], 2e-2),
+        ("Muon", {"nesterov": False, "adjust_lr_fn": "match_rms_adamw", "ns_steps": 3}, [(9, 40), (30, 5)], 2e-2),
+    ],
+)
+def test_matrix_wise_optimizers_move_alike_and_resume(name, options, shapes, tolerance):
+    starts = parameters(torch, shapes)
+    ours, theirs = (build(T, name, options, parameters(T, shapes)) for T in (distnn, torch))
+    for steps in (range(6), range(6, 12)):
+        for start, our, their in zip(starts, converted(train(distnn, ours, steps), torch), train(torch, theirs, steps)):
+            assert (our - their).norm() <= tolerance * (their - start).norm()
+        assert_same(ours.state_dict()["state"], theirs.state_dict()["state"])
+        ours.load_state_dict(converted(theirs.state_dict(), distnn))
+
+
+@pytest.mark.parametrize("name", ["Adafactor", "Muon", "LBFGS"])
+def test_a_split_parameter_is_refused_where_the_update_is_not_elementwise(name):
+    (param,) = parameters(distnn, [(2, 2)])
+    param.placement = (Split(SHARDS, None, None, dim=0),)
+    with pytest.raises(RuntimeError, match="over ranks"):
+        getattr(distnn.optim, name)([param]).step(lambda: 0)
+
+
+def test_foreach_ops():
+    def run(T):
+        xs = [param.detach() for param in parameters(T)]
+        ys = T._foreach_mul(xs, [1, 2, 3, 4, 5])
+        T._foreach_addcmul_(xs, ys, ys, 0.5)
+        T._foreach_add_(xs, ys, alpha=2)
+        T._foreach_maximum_(ys, xs)
+        T._foreach_lerp_(xs, ys, 0.25)
+        return [*xs, *ys, *T._foreach_norm(xs)]
+
+    assert_same(run(distnn), run(torch))
 
 
 def test_large_strided_and_mixed_parameters():
@@ -181,7 +223,7 @@ def test_wrong_state_is_refused_and_changes_nothing():
     source = distnn.optim.Adam(parameters(distnn, [(2, 3)]), lr=0.5)
     train(distnn, source, [0])
     for name, shapes, message in [
-        ("Adam", [(3, 2)], r"'exp_avg' of parameter 0 has shape \[2, 3\], but the parameter has shape \[3, 2\]"),
+        ("Adam", [(3, 2)], r"'exp_avg' of parameter 0 has shape \[2, 3\], but the parameter needs shape \[3, 2\]"),
         ("Adam", [(2, 3), (1,)], r"sizes \[1\], but the optimizer's have \[2\]"),
         ("RMSprop", [(2, 3)], "RMSprop needs 'square_avg'"),
     ]:

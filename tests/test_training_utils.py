@@ -10,7 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import distnn
-from distnn.amp.grad_scaler import GradScaler
 from distnn.core.placement import SHARDS, Split
 
 SHAPES = [(7, 5), (), (3, 2, 4), (1_100_003,)]
@@ -90,7 +89,7 @@ def sharded(other_ranks_figure):
 def test_a_spread_model_is_measured_over_ranks():
     assert distnn.nn.utils.clip_grad_norm_(sharded(16), 1) == 5
     assert distnn.nn.utils.clip_grad_norm_(sharded(16), 1, "inf") == 16
-    scaler, param = GradScaler("cpu", 4), sharded(math.inf)
+    scaler, param = distnn.amp.GradScaler("cpu", 4), sharded(math.inf)
     scaler.step(distnn.optim.SGD([param]))
     scaler.update()
     assert param == 0 and scaler.get_scale() == 2
@@ -107,15 +106,11 @@ def test_parameters_as_a_vector():
     assert_same(run)
 
 
-def scaler_of(T, *args, **kwargs):
-    return (GradScaler if T is distnn else torch.amp.GradScaler)(*args, **kwargs)
-
-
 def test_grad_scaler_skips_backs_off_grows_and_resumes():
     def run(T):
         weights = [T.nn.Parameter(T.ones(3)) for _ in range(2)]
         optimizers = [T.optim.SGD([weight], lr=0.1, momentum=0.5) for weight in weights]
-        scaler, seen = scaler_of(T, "cpu", 1000.0, 1.7, 0.3, 3), []
+        scaler, seen = T.amp.GradScaler("cpu", 1000.0, 1.7, 0.3, 3), []
         for step in range(16):
             losses = [(weights[0] ** 2).sum() * {4: math.inf, 5: 1e36}.get(step, 1), weights[1].sum()]
             sum(scaler.scale(losses)).backward()
@@ -126,7 +121,7 @@ def test_grad_scaler_skips_backs_off_grows_and_resumes():
             scaler.update(64.0 if step == 12 else None)
             seen += [T.tensor(scaler.get_scale()), T.cat(weights)]
             if step == 7:
-                state, scaler = scaler.state_dict(), scaler_of(T, "cpu")
+                state, scaler = scaler.state_dict(), T.amp.GradScaler("cpu")
                 scaler.load_state_dict(state)
                 scaler = pickle.loads(pickle.dumps(scaler))
         assert scaler.state_dict().keys() == torch.amp.GradScaler("cpu").state_dict().keys()
@@ -137,7 +132,7 @@ def test_grad_scaler_skips_backs_off_grows_and_resumes():
 
 def test_grad_scaler_for_a_missing_device_changes_nothing():
     with pytest.warns(UserWarning, match="not available"):
-        scaler = GradScaler("xpu")
+        scaler = distnn.amp.GradScaler("xpu")
     weight = distnn.nn.Parameter(distnn.ones(()))
     scaler.scale(weight * 2).backward()
     scaler.step(distnn.optim.SGD([weight], lr=1))
@@ -158,7 +153,7 @@ def test_grad_scaler_for_a_missing_device_changes_nothing():
     ],
 )
 def test_grad_scaler_misuse(T, error, dtype, calls):
-    scaler, optimizer = scaler_of(T, "cpu"), T.optim.SGD(with_gradients(T, SHAPES[:1], dtype))
+    scaler, optimizer = T.amp.GradScaler("cpu"), T.optim.SGD(with_gradients(T, SHAPES[:1], dtype))
     arguments = {"scale": [T.ones(())], "update": []}
     *fine, wrong = calls.split()
     for name in fine:

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -165,7 +166,8 @@ def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
     if outputs % groups:
         raise ValueError(f"dim 0 ({outputs}) must be divisible by groups ({groups})")
     filters = np.zeros(tensor.shape, bool)
-    filters[..., *(size // 2 for size in taps)] = np.tile(np.eye(outputs // groups, inputs, dtype=bool), (groups, 1))
+    centre: Any = (..., *(size // 2 for size in taps))
+    filters[centre] = np.tile(np.eye(outputs // groups, inputs, dtype=bool), (groups, 1))
     return tensor.copy_(ops.from_numpy(filters))
 
 

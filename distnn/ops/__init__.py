@@ -14,6 +14,7 @@ from distnn.ops import (
     einsum,
     elementwise,
     floating_point,
+    foreach,
     formats,
     indexing,
     joining,

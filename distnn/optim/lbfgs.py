@@ -5,6 +5,7 @@ from typing import Any
 
 from distnn.autograd import no_grad
 from distnn.autograd.fusion import fused
+from distnn.core.placement import is_spread
 from distnn.core.tensor import Tensor
 from distnn.ops import namespace as ops
 from distnn.ops.tensor_lists import update_each
@@ -68,11 +69,13 @@ class LBFGS(Optimizer):
         update_each(_moved, [params], [[part.view(param.shape) for param, part in zip(params, parts)]], [length])
 
     @no_grad()
-    def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any]) -> Any:
         """`closure()` clears the gradients, computes the loss and its gradients, and returns the loss."""
         (group,) = self.param_groups
         if group["line_search_fn"] not in (None, "strong_wolfe"):
             raise RuntimeError(f"line_search_fn must be 'strong_wolfe' or None, but got {group['line_search_fn']!r}")
+        if is_spread(group["params"]):
+            raise RuntimeError("LBFGS needs the whole model on each rank, but this one is spread over ranks")
         state = self.state[group["params"][0]]
         state.update({"func_evals": 0, "n_iter": 0} | state)
         first_loss = evaluate(closure)

@@ -87,14 +87,7 @@ class OnePassOptimizer(Optimizer):
             update_each(formula, [params, *buffers], [grads], settings)
 
     def _check_loaded(self, state: State, param: Tensor, group: Group, number: int) -> None:
-        for name in self._buffer_names(self.defaults | group) if state else ():
-            if name not in state:
-                raise ValueError(f"{type(self).__name__} needs {name!r}, but parameter {number}'s state has {[*state]}")
-            if state[name] is not None and state[name].shape != param.shape:
-                raise ValueError(
-                    f"the loaded {name!r} of parameter {number} has shape {list(state[name].shape)}, "
-                    f"but the parameter has shape {list(param.shape)}"
-                )
+        check_buffers(self, state, dict.fromkeys(self._buffer_names(self.defaults | group), param.shape), number)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Older PyTorch versions saved fewer settings, steps as numbers, and None for a buffer not yet made."""
@@ -162,6 +155,18 @@ def check_at_least_zero(**settings: float) -> None:
             raise ValueError(f"a tensor as {name} must have one element, but got shape {list(value.shape)}")
         if not value >= 0:
             raise ValueError(f"Invalid {name} value: {value}; it must be at least 0")
+
+
+def check_buffers(optimizer: Optimizer, state: State, shapes: dict[str, Any], number: int) -> None:
+    """A parameter's loaded state is empty, or has buffers of these names and shapes."""
+    for name, shape in shapes.items() if state else ():
+        if name not in state:
+            raise ValueError(f"{type(optimizer).__name__} needs {name!r}, but parameter {number} has only {[*state]}")
+        if state[name] is not None and state[name].shape != shape:
+            raise ValueError(
+                f"the loaded {name!r} of parameter {number} has shape {list(state[name].shape)}, "
+                f"but the parameter needs shape {list(shape)}"
+            )
 
 
 def check_betas(betas: Sequence[float]) -> None:

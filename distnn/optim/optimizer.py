@@ -14,7 +14,8 @@ from distnn.core.tensor import Tensor
 
 Group = dict[str, Any]
 StateDict = dict[str, Any]
-Params = ParamsT = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
+Params = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
+ParamsT = Params  # PyTorch's name, which subclasses import
 Hook = Callable[..., Any]
 
 
@@ -70,6 +71,7 @@ def evaluate(closure: Callable[[], Any] | None) -> Any:
 class Optimizer:
     """Holds `param_groups`, each a dict of "params" and settings, and `state`, a dict for each parameter."""
 
+    defaults: dict[str, Any]
     _host_scalars: tuple[str, ...] = ("step",)  # entries of the state that keep their dtype, and stay on the CPU
     # These have defaults since wrappers such as Lookahead often skip `__init__`.
     _hooks: dict[str, dict[int, Hook]] | None = None
@@ -196,7 +198,7 @@ class Optimizer:
             group["params"] = own["params"]
             if "param_names" in own:
                 group.setdefault("param_names", own["param_names"])
-        state = defaultdict(dict, [loaded.get(key, (key, value)) for key, value in saved.items()])
+        state: dict[Any, Any] = defaultdict(dict, [loaded.get(key, (key, value)) for key, value in saved.items()])
         self.__setstate__({"state": state, "param_groups": groups})
         self._run_hooks("after loading")
 

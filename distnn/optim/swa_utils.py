@@ -101,13 +101,12 @@ class AveragedModel(Module):
     def update_parameters(self, model: Module) -> None:
         parameters = _paired(self.module.parameters(), model.parameters())
         buffers = _paired(self.module.buffers(), model.buffers())
-        if not self.n_averaged:
-            copied, averaged = parameters + buffers, []
-        else:
-            copied, averaged = ([], parameters + buffers) if self.use_buffers else (buffers, parameters)
-        for own, given in copied:
+        if self.use_buffers:
+            parameters, buffers = parameters + buffers, []
+        if self.n_averaged:
+            self._average(parameters)
+        for own, given in buffers if self.n_averaged else parameters + buffers:
             own.copy_(given)
-        self._average(averaged)
         self.n_averaged += 1
 
     def _average(self, pairs: list[tuple[Tensor, Tensor]]) -> None:

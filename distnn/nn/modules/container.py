@@ -169,10 +169,10 @@ class _Dictionary(Module):
         return self._keys.keys()
 
     def values(self) -> ValuesView[Any]:
-        return ValuesView(self)  # type: ignore[arg-type]
+        return ValuesView(self)
 
     def items(self) -> ItemsView[str, Any]:
-        return ItemsView(self)  # type: ignore[arg-type]
+        return ItemsView(self)
 
     def pop(self, key: str) -> Any:
         removed = self[key]
@@ -187,7 +187,7 @@ class _Dictionary(Module):
 class ModuleDict(_Dictionary):
     """A dict whose modules are registered."""
 
-    _keys = property(operator.attrgetter("_module_names"))  # type: ignore[assignment]
+    _keys = property(operator.attrgetter("_module_names"))
 
     def __init__(self, modules: Any = None) -> None:
         super().__init__()
