@@ -8,7 +8,7 @@ from distnn.core.tensor import Tensor, common_device, same_dtype
 from distnn.ops.autocasting import autocasts_to_half
 from distnn.ops.declaration import op
 from distnn.ops.elementwise import FLOAT_ONLY, NUMERIC, TO_FLOAT, Elementwise
-from distnn_kernels.formula import where
+from distnn_kernels.formula import sigmoid, where
 
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 _GELU_SLOPE, _GELU_BEND = 2 * math.sqrt(2 / math.pi), 0.044715
@@ -24,11 +24,6 @@ def _at_least(x: Any, low: Any) -> Any:
 
 def _at_most(x: Any, high: Any) -> Any:
     return where(x > high, high, x)
-
-
-def _sigmoid(x: Any) -> Any:
-    # An infinite exponential would make second derivatives NaN.
-    return 1 / (1 + _at_most(-x, 80).exp())
 
 
 def _leaky(x: Any, slope: Any) -> Any:
@@ -92,26 +87,32 @@ TANHSHRINK = Elementwise(
 SOFTPLUS = _activation(
     "softplus",
     lambda x, beta, limit: where(x * beta > limit, x, (x * beta).exp().log1p() * (1 / beta)),
-    lambda grad, x, beta, limit: where(x * beta > limit, grad, grad * _sigmoid(x * beta)),
+    lambda grad, x, beta, limit: where(x * beta > limit, grad, grad * sigmoid(x * beta)),
 )
 LOG_SIGMOID = _activation(
-    "log_sigmoid", lambda x: _at_most(x, 0) - (-x.abs()).exp().log1p(), lambda grad, x: grad * _sigmoid(-x)
+    "log_sigmoid", lambda x: _at_most(x, 0) - (-x.abs()).exp().log1p(), lambda grad, x: grad * sigmoid(-x)
 )
 
 
 def _gated_gradient(grad: Any, gate: Any, stretch: Any) -> Any:
     """Of x * sigmoid(gate), where `stretch` is x times the gate's derivative."""
-    share = _sigmoid(gate)
+    share = sigmoid(gate)
     return grad * share * (1 + stretch * (1 - share))
 
 
 SILU = _activation("silu", lambda x: x / (1 + (-x).exp()), lambda grad, x: _gated_gradient(grad, x, x))
-GLU = _activation(
+_GATE = _activation(
     "glu",
-    lambda x, gate: x * _sigmoid(gate),
-    lambda grad, gate: grad * _sigmoid(gate),
-    lambda grad, result, gate: grad * result * _sigmoid(-gate),
+    lambda x, gate: x * sigmoid(gate),
+    lambda grad, gate: grad * sigmoid(gate),
+    lambda grad, x, gate: grad * x * sigmoid(gate) * (1 - sigmoid(gate)),
 )
+
+
+@fused("glu")
+def glu(input: Tensor, axis: int) -> Tensor:
+    half = input.shape[axis] // 2
+    return _GATE(*input.split([half, half], axis))
 
 
 def _gelu_gate(x: Any, bend: float = _GELU_BEND) -> Any:
@@ -163,7 +164,7 @@ def apply(formula: Elementwise, input: Tensor, *numbers: Any, inplace: bool = Fa
     if not isinstance(input, Tensor):
         raise TypeError(f"{formula.name}() takes a Tensor, not {type(input).__name__}")
     cast = float if input.is_floating_point() else int
-    return formula(input, *map(cast, numbers), into=input if inplace else None)
+    return formula.apply((input, *map(cast, numbers)), input if inplace else None)
 
 
 @op()

@@ -117,20 +117,16 @@ def frozen_batch_norm(
     return _scale_channels(centred, widened(variance), weight, bias, eps, input.dtype)
 
 
-def _moved_mean(running: Any, mean: Any, momentum: Any) -> Any:
-    return running * (1 - momentum) + mean * momentum
-
-
-def _moved_variance(running: Any, variance: Any, count: Any, momentum: Any) -> Any:
-    return _moved_mean(running, variance * count / (count - 1), momentum)
+def _moved(old_mean: Any, old_variance: Any, mean: Any, variance: Any, count: Any, momentum: Any) -> tuple[Any, Any]:
+    unbiased = variance * count / (count - 1)
+    return old_mean * (1 - momentum) + mean * momentum, old_variance * (1 - momentum) + unbiased * momentum
 
 
 def update_running(running_mean: Tensor, running_var: Tensor, report: Tensor, momentum: float) -> None:
     """Move the running statistics towards those that `batch_norm` reported, outside the graph."""
-    write, rows = report._device.kernels.elementwise_into, report._array
-    means, variances = running_mean._array, running_var._array
-    write(_moved_mean, rows.dtype, (means, rows[0], momentum), (means,))
-    write(_moved_variance, rows.dtype, (variances, rows[1], rows[2], momentum), (variances,))
+    running, rows = (running_mean._array, running_var._array), report._array
+    operands = (*running, rows[0], rows[1], rows[2], momentum)
+    report._device.kernels.elementwise_into(_moved, rows.dtype, operands, running)
 
 
 def _plus(a: Any, b: Any) -> Any:

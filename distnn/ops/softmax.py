@@ -6,11 +6,12 @@ from distnn.autograd.fusion import fused
 from distnn.core.size import axis_of
 from distnn.core.tensor import Tensor
 from distnn.ops.declaration import op
+from distnn.ops.normalization import widened
 
 
 def _shifted(input: Tensor, axis: int) -> Tensor:
     """At least float32, and with a maximum of zero, so that no exponential overflows."""
-    wide = input.float() if input.element_size() == 2 else input
+    wide = widened(input)
     return wide - wide.detach().amax(axis, keepdim=True) if wide.numel() else wide
 
 

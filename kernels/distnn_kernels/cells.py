@@ -7,7 +7,7 @@ A step's gates come in two parts, one from the input and one from the previous o
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from distnn_kernels.formula import Operand, where
+from distnn_kernels.formula import sigmoid, where
 
 Values = Sequence[Any]
 
@@ -21,11 +21,6 @@ class Cell(NamedTuple):
     gradient: Callable[[Any, Any, Values, Any], tuple[Values, Values, Any]]
     has_cell_state: bool = False
     sums_parts: bool = True  # a gate sees only the sum of its two parts, so they have the same gradient
-
-
-def _sigmoid(x: Any) -> Any:
-    # Differentiating this formula op by op would give NaN where the exponential overflows.
-    return 1 / (1 + (-x).exp()) if isinstance(x, Operand) else x.sigmoid()
 
 
 def _plain_cell(name: str, activate: Callable[[Any], Any], undo: Callable[[Any, Any], Any]) -> Cell:
@@ -42,7 +37,7 @@ def _plain_cell(name: str, activate: Callable[[Any], Any], undo: Callable[[Any, 
 
 def _lstm_step(from_input: Values, from_state: Values, memory: Any) -> tuple[Any, Any, Values]:
     admit, retain, candidate, expose = (a + b for a, b in zip(from_input, from_state))
-    admit, retain, candidate, expose = _sigmoid(admit), _sigmoid(retain), candidate.tanh(), _sigmoid(expose)
+    admit, retain, candidate, expose = sigmoid(admit), sigmoid(retain), candidate.tanh(), sigmoid(expose)
     memory = retain * memory + admit * candidate
     return expose * memory.tanh(), memory, (admit, retain, candidate, expose)
 
@@ -61,7 +56,7 @@ def _lstm_gradient(grad: Any, memory_grad: Any, kept: Values, memory: Any) -> tu
 
 
 def _gru_step(from_input: Values, from_state: Values, memory: Any) -> tuple[Any, Any, Values]:
-    reset, retain = _sigmoid(from_input[0] + from_state[0]), _sigmoid(from_input[1] + from_state[1])
+    reset, retain = sigmoid(from_input[0] + from_state[0]), sigmoid(from_input[1] + from_state[1])
     candidate = (from_input[2] + reset * from_state[2]).tanh()
     output = candidate + retain * (memory - candidate)
     return output, output, (reset, retain, candidate, from_state[2])

@@ -75,6 +75,11 @@ def minimum(a: Any, b: Any) -> Any:
     return where((a < b) | (a != a), a, b)
 
 
+def sigmoid(x: Any) -> Any:
+    # On tensors, differentiating the formula op by op would give NaN where the exponential overflows.
+    return 1 / (1 + (-x).exp()) if isinstance(x, Operand) else x.sigmoid()
+
+
 def identity(x: Any) -> Any:
     return x
 

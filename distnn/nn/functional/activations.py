@@ -111,10 +111,9 @@ def glu(input: Tensor, dim: int = -1) -> Tensor:
     if not input.ndim:
         raise RuntimeError("glu does not support scalars, since it halves a dimension")
     axis = axis_of(dim, input.ndim)
-    half, odd = divmod(input.shape[axis], 2)
-    if odd:
+    if input.shape[axis] % 2:
         raise RuntimeError(f"Halving dimension must be even, but dimension {axis} is size {input.shape[axis]}")
-    return activations.GLU(*input.split([half, half], axis))
+    return activations.glu(input, axis)
 
 
 def _chosen_dim(name: str, input: Tensor, dim: int | None, stacklevel: int) -> int:
@@ -137,7 +136,7 @@ def log_softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dty
 
 
 def gumbel_softmax(logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 1e-10, dim: int = -1) -> Tensor:
-    """A differentiable sample of the categorical distribution. A `hard` one is one-hot, with the soft one's gradient."""
+    """A differentiable categorical sample. A `hard` one is one-hot, with the gradient of the soft one."""
     if eps != 1e-10:
         warnings.warn("gumbel_softmax's `eps` is deprecated and has no effect.", stacklevel=2)
     noise = logits.new_empty(logits.shape).exponential_().log()

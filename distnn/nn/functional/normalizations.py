@@ -139,6 +139,11 @@ def shared_batch_norm(
             unit = input.new_ones(input.shape[1])
             return normalization.frozen_batch_norm(input, weight, bias, unit, unit, float(eps))
     result, report = normalization.batch_norm(input, weight, bias, float(eps), peers)
+    if peers is not None and report.numel():
+        count = report.detach()[2, 0].item()
+        _check_several(count, "value per channel", input)
+        if not count:
+            return result
     if running_mean is not None and running_var is not None:
         _update_running(running_mean, running_var, report, momentum)
     return result

@@ -9,7 +9,7 @@ from distnn.core.tensor import Tensor, common_device, same_dtype
 from distnn.nn.functional.loss_reduction import Loss, checked_reduction, reduced
 from distnn.ops.autocasting import autocasts_to_float32
 from distnn.ops.elementwise import FLOAT_ONLY
-from distnn_kernels.formula import maximum, where
+from distnn_kernels.formula import maximum, sigmoid, where
 
 __all__ = [
     "binary_cross_entropy",
@@ -51,22 +51,17 @@ def _softplus(x: Any) -> Any:
     return where(x < 0, 0, x) + _decay(x).log1p()
 
 
-def _sigmoid(x: Any) -> Any:
-    decay = _decay(x)
-    return where(x < 0, decay, 1) / (1 + decay)
-
-
 _LOGIT_ENTROPY = Loss(
     "binary_cross_entropy_with_logits",
     lambda x, y: where(x < 0, -y * x, (1 - y) * x) + _decay(x).log1p(),
-    lambda grad, x, y: grad * (_sigmoid(x) - y),
+    lambda grad, x, y: grad * (sigmoid(x) - y),
     lambda grad, x: -grad * x,
     domain=FLOAT_ONLY,
 )
 _BALANCED_LOGIT_ENTROPY = Loss(
     "binary_cross_entropy_with_logits",
     lambda x, y, boost: (1 - y) * _softplus(x) + boost * y * _softplus(-x),
-    lambda grad, x, y, boost: grad * ((1 - y + boost * y) * _sigmoid(x) - boost * y),
+    lambda grad, x, y, boost: grad * ((1 - y + boost * y) * sigmoid(x) - boost * y),
     lambda grad, x, boost: grad * (boost * _softplus(-x) - _softplus(x)),
     lambda grad, x, y: grad * y * _softplus(-x),
     domain=FLOAT_ONLY,
@@ -74,8 +69,8 @@ _BALANCED_LOGIT_ENTROPY = Loss(
 _SOFT_MARGIN = Loss(
     "soft_margin_loss",
     lambda x, y: _softplus(-x * y),
-    lambda grad, x, y: -grad * y * _sigmoid(-x * y),
-    lambda grad, x, y: -grad * x * _sigmoid(-x * y),
+    lambda grad, x, y: -grad * y * sigmoid(-x * y),
+    lambda grad, x, y: -grad * x * sigmoid(-x * y),
     domain=FLOAT_ONLY,
 )
 

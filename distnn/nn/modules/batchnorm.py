@@ -2,11 +2,14 @@
 
 from typing import Any
 
+from distnn.autograd.modes import mode
 from distnn.core import dtypes
 from distnn.core.tensor import Tensor
 from distnn.nn import functional as F
+from distnn.nn.functional.normalizations import shared_batch_norm
 from distnn.nn.modules.normalization import AffineNorm
 from distnn.ops.creation import empty
+from distnn.ops.normalization import Peers
 
 __all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d"]
 
@@ -82,14 +85,14 @@ class _BatchNorm(_NormBase):
         elif self.training and self.num_batches_tracked is not None:
             self.num_batches_tracked.add_(1)
             momentum = 1 / int(self.num_batches_tracked) if momentum is None else momentum
-        measures = self.training or (mean is None and var is None)
-        return self._normalize(input, mean, var, measures, momentum or 0.0)
+        if self.training:
+            peers = self._peers(input)
+            return shared_batch_norm(input, mean, var, self.weight, self.bias, momentum or 0.0, self.eps, peers)
+        return F.batch_norm(input, mean, var, self.weight, self.bias, mean is None and var is None, 0.0, self.eps)
 
-    def _normalize(
-        self, input: Tensor, mean: Tensor | None, var: Tensor | None, measures: bool, momentum: float
-    ) -> Tensor:
-        """A subclass whose batch spans processes overrides this with `shared_batch_norm`."""
-        return F.batch_norm(input, mean, var, self.weight, self.bias, measures, momentum, self.eps)
+    def _peers(self, input: Tensor) -> Peers | None:
+        """The other processes whose samples count towards the statistics."""
+        return mode.batch_peers and mode.batch_peers(input)
 
 
 class BatchNorm1d(_BatchNorm):

@@ -42,7 +42,7 @@ def _tiles(first: Value, last: Value, width: Value) -> Iterator[tuple[Value, Val
 
 
 def _down_tile(top: Value, column: Value, rows: Value, width: Value, *arrays: Pointer | None) -> Iterator[Value]:
-    """Each row's offset. Meanwhile it fetches a later tile in memory order, which is the order that memory is fast in."""
+    """Each row's offset. It also fetches a later tile, in memory order, as the processor would not."""
     ahead = top + maximum(width * _TILE_ROWS, _LEAST_AHEAD) + column * _TILE_ROWS
     with loop(rows) as row:
         for array in filter(None, arrays):

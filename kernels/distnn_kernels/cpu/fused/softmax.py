@@ -28,7 +28,7 @@ def _larger(top: Value, x: Value) -> Value:
 
 
 def _keeps_power(out: Pointer, count: Count) -> bool:
-    """Whether a power can wait in the result's memory. A half type would round it, and part of a vector reloads slowly."""
+    """Whether a power waits in the result's memory. A half type would round it; part of a vector reloads slowly."""
     return out.dtype.itemsize > 2 and count is None
 
 
