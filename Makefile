@@ -7,7 +7,7 @@ demo: .venv/has-examples
 	$(BIN)/distnn launch -n 4 examples/train.py
 
 test: .venv/has-test
-	$(BIN)/pytest -n auto -q
+	$(BIN)/pytest -n auto --dist loadgroup -q
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

@@ -22,7 +22,10 @@ def alias(source: Tensor, array: Any) -> Tensor:
 
 
 def record_view(source: Tensor, array: Any, backward: Backward, *saved: Any) -> Tensor:
-    return record(alias(source, array), backward, (source,), *saved)
+    view = alias(source, array)
+    if source._node is None and source._base is None:
+        return view
+    return record(view, backward, (source,), *saved)
 
 
 def check_writable(target: Tensor, tracked: bool) -> None:

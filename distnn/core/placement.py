@@ -30,6 +30,13 @@ class Split(NamedTuple):
     counted: bool = True  # false for a copy of a parameter that another rank counts
 
 
+def even_shares(count: int, ranks: int) -> list[range]:
+    """`range(count)` in one run a rank; the first ranks get any extra."""
+    each, extra = divmod(count, ranks)
+    starts = [rank * each + min(rank, extra) for rank in range(ranks + 1)]
+    return list(map(range, starts, starts[1:]))
+
+
 def placement_of(parameter: Tensor) -> tuple[Split, ...]:
     return parameter.__dict__.get("placement", ())
 

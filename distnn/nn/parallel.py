@@ -4,8 +4,8 @@ from typing import Any
 
 
 def __getattr__(name: str) -> Any:
-    if name != "DistributedDataParallel":
-        raise AttributeError(f"module 'distnn.nn.parallel' has no attribute {name!r}")
-    from distnn.parallel import DistributedDataParallel
+    if name not in ("DataParallel", "DistributedDataParallel", "SyncBatchNorm"):
+        raise AttributeError(f"module 'distnn.nn' has no attribute {name!r}")
+    import distnn.parallel
 
-    return DistributedDataParallel
+    return getattr(distnn.parallel, name)

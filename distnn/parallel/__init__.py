@@ -1,3 +1,7 @@
 """Ways to spread the training of a serial model over ranks."""
 
-from distnn.parallel.data_parallel import DistributedDataParallel
+from distnn.parallel.data_parallel import *
+from distnn.parallel.shares import *
+from distnn.parallel.state import *
+from distnn.parallel.sync_batch_norm import *
+from distnn.parallel.wrapper import *

@@ -1,94 +1,97 @@
 """Data parallelism: each rank trains a replica on its share of the batch, and gradients are averaged."""
 
 import contextlib
-import itertools
-import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from distnn import distributed as dist
-from distnn.autograd import is_grad_enabled, no_grad
-from distnn.autograd.engine import at_end_of_backward
-from distnn.core.tensor import Tensor
+from distnn.autograd.modes import mode, setting
+from distnn.core import devices, dtypes
 from distnn.nn import Module
-from distnn.ops.creation import zeros_like
+from distnn.optim import Optimizer
+from distnn.parallel.join import Join
+from distnn.parallel.reducer import Reducer
+from distnn.parallel.replicas import broadcast_all, check_same_structure
+from distnn.parallel.sync_batch_norm import BatchPeers, SyncBatchNorm
+from distnn.parallel.wrapper import Wrapper
 from distnn.utils.data import DistributedLoader
 
+__all__ = ["DistributedDataParallel"]
 
-class _Bucket:
-    """The gradients of one dtype, end to end, followed by a flag for each that says whether it exists."""
-
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self.parameters = parameters
-        sizes = [parameter.numel() for parameter in parameters] + [len(parameters)]
-        self.flat = parameters[0].new_zeros(sum(sizes))
-        *parts, self.flags = self.flat.split(sizes)
-        self.parts = [part.view(parameter.shape) for part, parameter in zip(parts, parameters)]
-
-    @no_grad()
-    def average(self, group: dist.ProcessGroup | None) -> None:
-        for part, parameter in zip(self.parts, self.parameters):
-            part.copy_(0 if parameter.grad is None else parameter.grad)
-        self.flags.copy_(self.flags.new_tensor([parameter.grad is not None for parameter in self.parameters]))
-        dist.all_reduce(self.flat, dist.ReduceOp.AVG, group)
-        for part, parameter, used in zip(self.parts, self.parameters, self.flags.tolist()):
-            if used:
-                parameter.grad = part.clone() if parameter.grad is None else parameter.grad.copy_(part)
+_MEBIBYTE = 1 << 20
 
 
-class _Reducer:
-    """Hooks on the parameters hold this weakly, so that dropping the wrapper stops the communication."""
+class DistributedDataParallel(Wrapper):
+    """Copies the first rank's parameters and buffers to all ranks, and averages gradients in each backward pass.
 
-    def __init__(self, parameters: Sequence[Tensor], group: dist.ProcessGroup | None) -> None:
-        self.group, self.synchronises, self.weight = group, False, 1.0
-        dtypes = dict.fromkeys(parameter.dtype for parameter in parameters)
-        self.buckets = [
-            _Bucket([parameter for parameter in parameters if parameter.dtype is dtype]) for dtype in dtypes
-        ]
-        this: Any = weakref.proxy(self)
-        for parameter in parameters:
-            weakref.finalize(self, parameter.register_hook(lambda grad: this.weighted(grad)).remove)
-            weakref.finalize(self, parameter.register_post_accumulate_grad_hook(lambda _: this.schedule()).remove)
+    Given the `loader` that feeds it, it weights each backward pass by the rank's share of the batch, and takes batch
+    norms' statistics over all ranks. The gradient of a mean loss is then that of one process on the whole batch.
+    With `compress`, a half dtype, gradients travel in that dtype.
 
-    def weighted(self, grad: Tensor) -> Tensor:
-        return grad if self.weight == 1 else grad * self.weight if self.weight else zeros_like(grad)
-
-    def schedule(self) -> None:
-        if self.synchronises:
-            at_end_of_backward(self.average)
-
-    def average(self) -> None:
-        for bucket in self.buckets:
-            bucket.average(self.group)
-
-
-class DistributedDataParallel(Module):
-    """Copies rank 0's parameters and buffers to all ranks, and averages gradients at the end of each backward pass.
-
-    Given the `loader` that feeds it, it weights each rank's gradient by its share of the batch. The gradient of a mean
-    loss is then that of one process on the whole batch, however the batch divides.
+    Unused parameters need no flag, and gradients always live in the buckets where that is safe. So
+    `find_unused_parameters`, `gradient_as_bucket_view` and `static_graph` change nothing; nor does `dim`.
     """
 
     def __init__(
-        self, module: Module, *, process_group: dist.ProcessGroup | None = None, loader: DistributedLoader | None = None
+        self,
+        module: Module,
+        device_ids: Any = None,
+        output_device: Any = None,
+        dim: int = 0,
+        broadcast_buffers: bool = True,
+        init_sync: bool = True,
+        process_group: dist.ProcessGroup | None = None,
+        bucket_cap_mb: float | None = None,
+        find_unused_parameters: bool = False,
+        check_reduction: bool = False,
+        gradient_as_bucket_view: bool = False,
+        static_graph: bool = False,
+        *,
+        loader: DistributedLoader | None = None,
+        compress: dtypes.dtype | None = None,
     ) -> None:
         super().__init__()
+        for device in (*(device_ids or ()), output_device):
+            devices.resolve(device)
+        if compress not in (None, dtypes.float16, dtypes.bfloat16):
+            raise ValueError(f"compress must be distnn.float16, distnn.bfloat16 or None, not {compress!r}")
+        ranks = dist.get_world_size(process_group)
+        if loader is not None and loader.ranks != ranks:
+            raise ValueError(f"the loader shares batches among {loader.ranks} ranks, but the model's group has {ranks}")
         self.module, self.process_group, self.loader = module, process_group, loader
-        self.require_backward_grad_sync = True
-        trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        if not trained:
+        self.broadcast_buffers, self.require_backward_grad_sync = broadcast_buffers, True
+        self._reducer: Reducer | None = None
+        if ranks > 1:
+            named = [*module.named_parameters(), *(module.named_buffers() if broadcast_buffers else ())]
+            check_same_structure(named, process_group)
+            if init_sync:
+                broadcast_all([tensor for _, tensor in named], 0, process_group)
+            bucket_bytes = (25 if bucket_cap_mb is None else bucket_cap_mb) * _MEBIBYTE
+            self._reducer = Reducer(module, process_group, loader, bucket_bytes, broadcast_buffers)
+            self._reducer.wire_dtype = compress
+        if not any(parameter.requires_grad for parameter in module.parameters()):
             raise RuntimeError(
                 "DistributedDataParallel is not needed when a module has no parameter that requires a gradient"
             )
-        for tensor in itertools.chain(module.parameters(), module.buffers()):
-            dist.broadcast(tensor, 0, process_group)
-        self._reducer = _Reducer(trained if dist.get_world_size(process_group) > 1 else [], process_group)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if is_grad_enabled():
-            self._reducer.synchronises = self.require_backward_grad_sync
-            self._reducer.weight = 1.0 if self.loader is None else self.loader.weight
-        return self.module(*args, **kwargs)
+        reducer = self._reducer
+        if reducer is None or not mode.enabled:
+            return self.module(*args, **kwargs)
+        reducer.synchronises = self.require_backward_grad_sync
+        if self.loader is None:
+            result = self.module(*args, **kwargs)
+        else:
+            with setting(batch_peers=BatchPeers(self.process_group, reducer.weighting.has_samples)):
+                result = self.module(*args, **kwargs)
+        reducer.weighting.note_forward(result)
+        return result
+
+    def weigh_by(self, count: Any) -> float:
+        """Between forward and backward, on every rank: this rank's loss is a mean over `count` items, such as unmasked
+        tokens. The gradient is then that of the mean over all ranks' items, whose number this returns.
+        """
+        return float(count) if self._reducer is None else self._reducer.weighting.weigh_by(count)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -98,3 +101,26 @@ class DistributedDataParallel(Module):
             yield
         finally:
             self.require_backward_grad_sync = before
+
+    def join(
+        self,
+        divide_by_initial_world_size: bool = True,
+        enable: bool = True,
+        throw_on_early_termination: bool = False,
+        *,
+        optimizers: Iterable[Optimizer] = (),
+    ) -> contextlib.AbstractContextManager[None]:
+        """Put round a training loop whose ranks may have different numbers of batches."""
+        if self._reducer is None or not enable:
+            return contextlib.nullcontext()
+        if self.loader is not None:
+            return contextlib.nullcontext()  # it gives every rank the same number of batches
+        if any(isinstance(layer, SyncBatchNorm) for layer in self.modules()):
+            raise RuntimeError(
+                "join() cannot stand in for SyncBatchNorm's collectives; use a DistributedLoader instead"
+            )
+        return Join(self.module, self._reducer, optimizers, divide_by_initial_world_size, throw_on_early_termination)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, such as a running average of the weights, holds the model and does not communicate."""
+        return self.__dict__ | {"_reducer": None, "loader": None, "process_group": None}

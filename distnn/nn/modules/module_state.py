@@ -151,7 +151,12 @@ class Stateful:
             for hook in module._load_state_dict_post_hooks.values():
                 hook(module, keys)
 
-        load(self, dict(state_dict), "")
+        state = dict(state_dict)
+        if "module" not in self._modules and all(key.startswith("module.") for key in state):
+            state = {
+                key.removeprefix("module."): value for key, value in state.items()
+            }  # saved from a parallel wrapper
+        load(self, state, "")
         for kind, names in (("Unexpected", keys.unexpected_keys), ("Missing", keys.missing_keys)):
             if strict and names:
                 listed = ", ".join(f'"{name}"' for name in names)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from distnn import distributed as dist
+from distnn.core.placement import even_shares
 from distnn.utils.data.collate import default_collate, fetch
 from distnn.utils.data.sampler import BatchSampler, check_positive
 
@@ -38,23 +39,41 @@ class DistributedLoader:
             drop_last,
         )
         self.collate_fn = collate_fn or default_collate
-        self._rank, self._ranks = dist.get_rank(group), dist.get_world_size(group)
-        self.epoch, self.count, self.weight = 0, 0, 1.0
+        self._rank, self.ranks = dist.get_rank(group), dist.get_world_size(group)
+        self.count, self.weight = 0, 1.0
+        self.set_epoch(0)
 
     def __len__(self) -> int:
         return len(BatchSampler(range(len(self.dataset)), self.batch_size, self.drop_last))
 
+    def set_epoch(self, epoch: int) -> None:
+        """Never needed for reshuffling; it chooses the epoch that comes next."""
+        self.load_state_dict({"epoch": epoch, "step": 0})
+
+    def state_dict(self) -> dict[str, int]:
+        """The epoch, and how many of its batches have been given out. It holds on any number of ranks."""
+        return {"epoch": self.epoch, "step": self.step}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        """The next iteration gives the rest of that epoch."""
+        self.epoch, self.step, self._is_under_way = state["epoch"], state["step"], False
+
     def __iter__(self) -> Iterator[Any]:
+        if self._is_under_way:  # the last iteration was broken off
+            self.set_epoch(self.epoch + 1)
+        self._is_under_way = True
         order = np.arange(len(self.dataset))
         if self.shuffle:  # RandomState's numbers, unlike Generator's, are the same in every NumPy release
             np.random.RandomState([*divmod(self.seed % 2**64, 2**32), self.epoch]).shuffle(order)
-        self.epoch += 1
-        return self._shares(BatchSampler(order.tolist(), self.batch_size, self.drop_last))
+        rest = order[self.step * self.batch_size :].tolist()
+        return self._shares(BatchSampler(rest, self.batch_size, self.drop_last), self.epoch)
 
-    def _shares(self, batches: BatchSampler) -> Iterator[Any]:
+    def _shares(self, batches: BatchSampler, epoch: int) -> Iterator[Any]:
         for batch in batches:
-            each, extra = divmod(len(batch), self._ranks)
-            start = self._rank * each + min(self._rank, extra)
-            self.count = each + (self._rank < extra)
-            self.weight = self.count * self._ranks / len(batch)
-            yield fetch(self.dataset, batch[start : start + self.count] or batch[:1], self.collate_fn)
+            own = even_shares(len(batch), self.ranks)[self._rank]
+            samples = fetch(self.dataset, batch[own.start : own.stop] or batch[:1], self.collate_fn)
+            self.count, self.weight = len(own), len(own) * self.ranks / len(batch)
+            self.step += self.epoch == epoch
+            yield samples
+        if self.epoch == epoch:
+            self.set_epoch(epoch + 1)

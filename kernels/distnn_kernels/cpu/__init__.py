@@ -10,6 +10,7 @@ from distnn_kernels.cpu.ctc import *
 from distnn_kernels.cpu.extremes import *
 from distnn_kernels.cpu.fused import FUSED
 from distnn_kernels.cpu.indexing import *
+from distnn_kernels.cpu.loans import *
 from distnn_kernels.cpu.mapping import *
 from distnn_kernels.cpu.matrix_product import *
 from distnn_kernels.cpu.memory import *
