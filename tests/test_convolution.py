@@ -118,10 +118,10 @@ def test_swapped(geometry, groups, channels, threads):
 
 
 @settings(max_examples=40)
-@given(geometries((1,), (3,)), st.sampled_from([3, 16, 37]), st.sampled_from([5, 32, 70]), THREADS, st.booleans())
-def test_winograd(geometry, channels, filters, threads, together):
+@given(geometries((1,), (3,)), st.sampled_from([3, 16, 67]), st.sampled_from([5, 32, 70]), THREADS, st.booleans())
+def test_winograd(geometry, channels, filters, threads, streams):
     batch, space, taps, options = geometry
-    limit = mock.patch.object(winograd, "_SMALL_WEIGHT_BYTES", 0 if together else 1 << 30)
+    limit = mock.patch.object(winograd, "_KEPT_WEIGHT_BYTES", 0 if streams else 1 << 30)
     with preferring("winograd", threads) as taken, limit:
         check((batch, channels, *space), filters, taps, **options)
     assert len(taken) == 3

@@ -96,7 +96,7 @@ for mode in ("bilinear", "bicubic", "lanczos"):
     CASES.append(Case(f"interpolate {mode} antialias", resize, floats(N, 3, 5, 23)))
 for options, images, grid in [
     (("bilinear", "zeros", False), DEEP, floats(N, 3, 5, 2, low=-1.3, high=1.3)),
-    (("bicubic", "reflection", False), IMAGES, GRID),
+    (("bicubic", "reflection", False), IMAGES, floats(N, 3, 5, 2, low=-1.5, high=1.5)),
     (("nearest", "border", True), IMAGES, GRID),
     (("bilinear", "reflection", True), VOLUMES, floats(N, 2, 3, 2, 3)),
 ]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from distnn.core.size import per_axis
 from distnn.core.tensor import Tensor, common_device, same_dtype
+from distnn.ops.autocasting import autocasts_to_half
 from distnn.ops.convolution import Windows, convolve
 from distnn_kernels.windows import Window
 
@@ -128,6 +129,7 @@ def _check_operands(name: str, input: Tensor, weight: Tensor, bias: Tensor | Non
 
 
 def _conv(count: int, name: str) -> Callable[..., Tensor]:
+    @autocasts_to_half
     def convolution(
         input: Tensor,
         weight: Tensor,
@@ -151,6 +153,7 @@ def _conv(count: int, name: str) -> Callable[..., Tensor]:
 
 
 def _conv_transpose(count: int, name: str) -> Callable[..., Tensor]:
+    @autocasts_to_half
     def convolution(
         input: Tensor,
         weight: Tensor,

@@ -10,6 +10,7 @@ import numpy as np
 from distnn.autograd.fusion import fused
 from distnn.core.size import integers
 from distnn.core.tensor import Tensor, common_device, same_dtype
+from distnn.ops.autocasting import autocasts_to_float32
 from distnn.ops.creation import arange
 from distnn.ops.indexing import take_at
 from distnn.ops.joining import stack
@@ -46,6 +47,7 @@ def grid_sampler(input: Tensor, grid: Tensor, sampling: Sampling) -> Tensor:
     return (neighbours * functools.reduce(operator.mul, factors)).sum(tuple(range(axes))).movedim(-1, 1).contiguous()
 
 
+@autocasts_to_float32
 def grid_sample(
     input: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None
 ) -> Tensor:

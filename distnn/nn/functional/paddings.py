@@ -5,8 +5,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from distnn.autograd import modes
+from distnn.core import dtypes
 from distnn.core.size import integers
 from distnn.core.tensor import Tensor, common_device
+from distnn.ops.autocasting import call_cast
 from distnn.ops.creation import number_for
 from distnn.ops.resampling import Margins, Shape, constant_pad, resample
 from distnn_kernels.axis_maps import AxisMap, AxisMaps
@@ -79,6 +82,12 @@ def _maps(shape: Shape, pad: Shape, mode: str) -> AxisMaps:
     return tuple(AxisMap.from_table(axis[0], _SOURCES[mode](*axis)) for axis in axes)
 
 
+def _extended(input: Tensor, maps: AxisMaps) -> Tensor:
+    if input._array.ndim == len(maps) + 2:
+        return resample(input, maps)
+    return resample(input.unsqueeze(0), maps).squeeze(0)
+
+
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
     """`pad` holds (before, after) for the last dimension, then for the one before it, and so on. Negatives crop.
 
@@ -95,4 +104,6 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
     if value:
         raise RuntimeError(f'Padding mode "{mode}" doesn\'t take in value argument, but got {value}')
     maps = _maps(shape, sizes, mode)
-    return resample(input, maps) if len(shape) == len(maps) + 2 else resample(input.unsqueeze(0), maps).squeeze(0)
+    if modes.mode.autocast and (mode == "replicate" or (mode == "reflect" and len(maps) < 3)):  # PyTorch's choice
+        return call_cast(_extended, (input, maps), {}, dtypes.float32)
+    return _extended(input, maps)

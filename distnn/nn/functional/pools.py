@@ -12,6 +12,7 @@ from distnn.core import dtypes
 from distnn.core.size import integers, per_axis
 from distnn.core.tensor import Tensor, common_device
 from distnn.nn.functional.convolutions import batched, for_each_rank
+from distnn.ops.autocasting import autocasts_to_float32
 from distnn.ops.indexing import grid_indices, put_at
 from distnn.ops.pooling import max_pool
 from distnn.ops.reductions import mean
@@ -122,6 +123,11 @@ def _output_size(output_size: Any, space: Shape) -> Shape:
     return tuple([own if size is None else operator.index(size) for size, own in zip(output_size, space)])
 
 
+def _with_autocast(pool: Callable[..., Any], count: int) -> Callable[..., Any]:
+    """PyTorch pools volumes in float32, and anything else in its own dtype."""
+    return autocasts_to_float32(pool) if count == 3 else pool
+
+
 def _maxima(input: Tensor, images: Tensor, spans: Spans, return_indices: bool) -> Any:
     if input._array.dtype.kind == "b":
         raise NotImplementedError(f"max pooling is not implemented for {input.dtype}")
@@ -146,7 +152,7 @@ def _max_pool(count: int, name: str) -> Callable[..., Any]:
         spans = _spans(images._array.shape[1:], *window, per_axis(dilation, count, "dilation"), bool(ceil_mode))
         return _maxima(input, images, spans, return_indices)
 
-    return pool
+    return _with_autocast(pool, count)
 
 
 def _adaptive_max_pool(count: int, name: str) -> Callable[..., Any]:
@@ -156,7 +162,7 @@ def _adaptive_max_pool(count: int, name: str) -> Callable[..., Any]:
         shape = images._array.shape[1:]
         return _maxima(input, images, _adaptive_spans(shape, _output_size(output_size, shape[1:])), return_indices)
 
-    return pool
+    return _with_autocast(pool, count)
 
 
 def _avg_pool(count: int, name: str) -> Callable[..., Tensor]:
@@ -185,7 +191,7 @@ def _avg_pool(count: int, name: str) -> Callable[..., Tensor]:
             raise NotImplementedError(f"{name} is not implemented for {input.dtype}")
         return result if images is input else result.squeeze(0)
 
-    return pool
+    return _with_autocast(pool, count)
 
 
 def adaptive_average(images: Tensor, sizes: Shape) -> Tensor:
@@ -203,7 +209,7 @@ def _adaptive_avg_pool(count: int, name: str) -> Callable[..., Tensor]:
         result = adaptive_average(images, _output_size(output_size, images._array.shape[2:]))
         return result if images is input else result.squeeze(0)
 
-    return pool
+    return _with_autocast(pool, count)
 
 
 def _lp_pool(count: int, name: str) -> Callable[..., Tensor]:
@@ -214,7 +220,7 @@ def _lp_pool(count: int, name: str) -> Callable[..., Tensor]:
         guarded = means.sign() * means.abs().relu()
         return (guarded * prod(per_axis(kernel_size, count, "kernel_size"))).pow(1 / norm_type)
 
-    return pool
+    return _with_autocast(pool, count)
 
 
 def _unpooled_size(space: Shape, window: tuple[Shape, Shape, Shape], output_size: Any) -> Shape:
@@ -231,6 +237,7 @@ def _unpooled_size(space: Shape, window: tuple[Shape, Shape, Shape], output_size
 
 
 def _max_unpool(count: int, name: str) -> Callable[..., Tensor]:
+    @autocasts_to_float32
     def unpool(
         input: Tensor, indices: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, output_size: Any = None
     ) -> Tensor:

@@ -99,14 +99,19 @@ def _packer(
     return pack
 
 
-def weight_packer(task: Task, width: int) -> Callable[[np.ndarray], np.ndarray]:
-    """Packs `task.matrices(weight)` as (groups, panels, taps, channels, width), padded with zeros."""
+def weight_packer(task: Task, width: int, taps_first: bool = True) -> Callable[[np.ndarray], np.ndarray]:
+    """Packs `task.matrices(weight)` as (groups, panels, taps, channels, width), padded with zeros.
+
+    Unless `taps_first`, the taps and the channels change places.
+    """
     taps, channels, filters = task.taps, task.channels, task.filters
-    group, tap = channels * filters * taps, channels * width
+    group, (tap, sheet) = channels * filters * taps, (channels * width, width) if taps_first else (width, taps * width)
     channel, column = (filters * taps, taps) if task.transposed else (taps, channels * taps)
-    if taps == 1:
-        return _packer(task, width, 1, channels, [group, 0, channel, column], [0, 0, width])
-    target_steps = [(taps - 1) * tap, width, -tap] if task.transposed else [0, width, tap]
+    if taps == 1 or not (taps_first or task.transposed):  # a plain matrix, best moved in whole squares
+        step = channels if channels % _BAND else _BAND
+        source_steps = [group, step * channel, channel // taps, column]
+        return _packer(task, width, channels // step, step * taps, source_steps, [0, step * taps * width, width])
+    target_steps = [(taps - 1) * tap, sheet, -tap] if task.transposed else [0, sheet, tap]
     return _packer(task, width, channels, taps, [group, channel, 1, column], target_steps)
 
 

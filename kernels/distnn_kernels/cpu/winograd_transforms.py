@@ -17,7 +17,6 @@ from distnn_kernels.cpu.jit.values import FLOAT32, Variable, either, loop, when
 
 # By the number of points, of which one more lies at infinity. These round several times less than 0, ±1, ±2.
 _NODES = {1: (), 4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5)}
-POINT_COUNTS = tuple(_NODES)
 
 
 class Matrices(NamedTuple):
@@ -75,6 +74,7 @@ class _Tile(NamedTuple):
     bounds: list[Value]  # the first row and the last + 1 that lie in the image, then the same for columns
     halfway: Pointer  # room for the tile transformed along one axis
     bias: Value
+    adds: Value  # to what the image holds
     count: Value | None  # of the image's lanes, unless all; points always have whole vectors
 
     def has(self, axis: int, place: Value | int) -> Value:
@@ -107,7 +107,13 @@ def _leave(tile: _Tile, down: np.ndarray, across: np.ndarray) -> None:
         vectors = [(tile.halfway + (row * width + column) * LANES).load(LANES) for column in range(width)]
         for column, vector in enumerate(_product(across.T, vectors)):
             with when(tile.has(1, column)):
-                (tile.image + row * tile.row_step + tile.column_step * column).store(vector + tile.bias, tile.count)
+                place, total = (
+                    tile.image + row * tile.row_step + tile.column_step * column,
+                    Variable(vector + tile.bias),
+                )
+                with when(tile.adds != 0):
+                    total.set(total.get() + place.load(LANES, tile.count))
+                place.store(total.get(), tile.count)
 
 
 @functools.cache
@@ -122,33 +128,27 @@ def transform_address(role: str, shapes: tuple[tuple[int, int], ...], leaves: bo
     @emitted
     def emit(
         image: Pointer, row_step: Value, column_step: Value, points: Pointer, point_step: Value, bounds: Pointer,
-        channels: Value, bias: Pointer,
+        channels: Value, bias: Pointer, adds: Value,
     ) -> None:  # fmt: skip
         limits, halfway = [bounds[index] for index in range(4)], scratch(image, max(_NODES) ** 2 * LANES * 4)
         with loop(channels, 0, LANES) as channel:
             left, offset = channels - channel, Variable(channels.constant(0, FLOAT32, LANES))
             with when(bias.address() != 0):
                 offset.set((bias + channel).load(LANES, left))
-            place = (
-                image + channel,
-                row_step,
-                column_step,
-                points + channel,
-                point_step,
-                limits,
-                halfway,
-                offset.get(),
-            )
+            tile = _Tile(
+                image + channel, row_step, column_step, points + channel, point_step, limits, halfway, offset.get(),
+                adds, left,
+            )  # fmt: skip
             with either(left >= LANES) as (whole, ragged):
                 with whole:
-                    move(_Tile(*place, None), down, across)
+                    move(tile._replace(count=None), down, across)
                 with ragged:
-                    move(_Tile(*place, left), down, across)
+                    move(tile, down, across)
 
     def transform(
         image: Pointer, row_step: int, column_step: int, points: Pointer, point_step: int, bounds: Longs,
-        channels: int, bias: Pointer,
+        channels: int, bias: Pointer, adds: bool,
     ) -> None:  # fmt: skip
-        emit(image, row_step, column_step, points, point_step, bounds, channels, bias)
+        emit(image, row_step, column_step, points, point_step, bounds, channels, bias, adds)
 
     return address(transform, FLOAT32, f"{role} {shapes} {leaves}")
