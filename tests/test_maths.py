@@ -149,7 +149,7 @@ def test_dtypes_under_autocast():
     def run(T):
         m, v = T.ones(3, 3, requires_grad=True), T.ones(3)
         half, batch = m.bfloat16(), m[None]
-        with T.autocast("cpu"):
+        with T.amp.autocast("cpu"):
             return [
                 (m @ half, m @ v, m.mm(m), batch.bmm(batch), m.mv(v), v.dot(v), T.nn.functional.linear(half, m, v)),
                 (v.addmm(m, half), m.baddbmm(batch, batch), m.addbmm(batch, batch), T.linalg.vecdot(m, m)),
