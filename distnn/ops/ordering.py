@@ -21,6 +21,7 @@ from distnn.ops.reductions import (
     picked,
     reduced_axes,
     reduced_shape,
+    selected,
     untracked,
 )
 from distnn.ops.views import along
@@ -48,7 +49,7 @@ def _axis_and_length(input: Tensor, dim: int) -> tuple[int, int]:
 def _ranks(input: Tensor, axis: int, descending: bool, first: int, count: int, keepdim: bool) -> ValuesAndIndices:
     if not input._array.ndim:
         return ValuesAndIndices(input.clone(), input.new_zeros((), dtype=dtypes.int64))
-    return ValuesAndIndices(*_ranked(input, axis, descending, first, count, keepdim))
+    return selected(input, axis, _ranked(untracked(input), axis, descending, first, count, keepdim))
 
 
 @op()
@@ -75,7 +76,7 @@ def _check_rank(name: str, input: Tensor, k: int, least: int, length: int) -> No
 
 
 def _check_not_bool(name: str, input: Tensor) -> None:
-    if input.dtype is dtypes.bool_:
+    if input._array.dtype.kind == "b":
         raise NotImplementedError(f"{name} is not implemented for {input.dtype}")
 
 
@@ -90,7 +91,7 @@ def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: boo
 @op()
 def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
     (axis, length), k = _axis_and_length(input, dim), operator.index(k)
-    check_not_empty(input, "kthvalue", dim, reduced_axes(input, axis))
+    check_not_empty(input, "kthvalue", dim, (axis,))
     _check_rank("kthvalue", input, k, 1, length)
     return _ranks(input, axis, False, k - 1, 1, keepdim)
 
@@ -117,7 +118,7 @@ def _median(name: str, input: Tensor, dim: int | None, keepdim: bool) -> Any:
     if dim is None:
         return _median_of_all(input, name == "nanmedian")
     axis, length = _axis_and_length(input, dim)
-    check_not_empty(input, name, dim, reduced_axes(input, axis))
+    check_not_empty(input, name, dim, (axis,))
     if not (input.ndim and _has_nan(input)):
         return _ranks(input, axis, False, (length - 1) // 2, 1, keepdim)
     numbers = (input == input).sum(axis, True)  # which is also the rank of the first NaN
@@ -141,7 +142,7 @@ def nanmedian(input: Tensor, dim: int | None = None, keepdim: bool = False) -> A
 def mode(input: Tensor, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
     """The smallest of the most frequent values, and the last place where it occurs."""
     axis, length = _axis_and_length(input, dim)
-    check_not_empty(input, "mode", dim, reduced_axes(input, axis))
+    check_not_empty(input, "mode", dim, (axis,))
     if not input.ndim:
         return sort(input)
     values, order = sort(untracked(input), axis)

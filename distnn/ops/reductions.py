@@ -15,8 +15,8 @@ from distnn.core.tensor import Tensor, wrap
 from distnn.ops.arithmetic import maximum, minimum
 from distnn.ops.declaration import op
 from distnn.ops.elementwise import Elementwise, same_op
-from distnn.ops.indexing import gather
 from distnn.ops.operands import first_tensor
+from distnn.ops.scattering import gather, gather_backward
 from distnn.ops.views import reshaped
 from distnn_kernels.formula import where
 
@@ -201,6 +201,19 @@ def picked(input: Tensor, axis: int, indices: Tensor, keepdim: bool) -> tuple[Te
     return (values, indices) if keepdim else (values.squeeze(axis), indices.squeeze(axis))
 
 
+def selection_backward(grad: Tensor, needs: Any, shape: Shape, axis: int, indices: Tensor) -> tuple[Tensor]:
+    if grad._array.ndim < len(shape):
+        kept = reduced_shape(shape, (axis,), True)
+        grad, indices = reshaped(grad, kept), reshaped(indices, kept)
+    return gather_backward(grad, needs, shape, axis, indices, False) if shape else (grad,)
+
+
+def selected(input: Tensor, axis: int, found: tuple[Tensor, Tensor]) -> ValuesAndIndices:
+    """Join to the graph the (values, indices) that were found along an axis of the `untracked` input."""
+    values, indices = found
+    return ValuesAndIndices(record(values, selection_backward, (input,), input._array.shape, axis, indices), indices)
+
+
 @fused("extreme_along")
 def _extreme_along(input: Tensor, name: str, axis: int, keepdim: bool) -> tuple[Tensor, Tensor]:
     return picked(input, axis, _located(name, input, axis, True), keepdim)
@@ -208,8 +221,8 @@ def _extreme_along(input: Tensor, name: str, axis: int, keepdim: bool) -> tuple[
 
 def _extreme_with_indices(name: str, input: Tensor, dim: int, keepdim: bool) -> ValuesAndIndices:
     axis = axis_of(dim, input._array.ndim)
-    check_not_empty(input, name, dim, reduced_axes(input, axis))
-    return ValuesAndIndices(*_extreme_along(input, name, axis, keepdim))
+    check_not_empty(input, name, dim, (axis,))
+    return selected(input, axis, _extreme_along(untracked(input), name, axis, keepdim))
 
 
 def _either_form(name: str, input: Tensor, dim: Any, keepdim: bool, other: Tensor | None) -> Any:

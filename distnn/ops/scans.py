@@ -22,6 +22,7 @@ from distnn.ops.reductions import (
     picked,
     reduced_axes,
     reduced_shape,
+    selected,
     untracked,
 )
 from distnn.ops.transcendental import logaddexp
@@ -129,10 +130,9 @@ def logcumsumexp(input: Tensor, dim: int) -> Tensor:
 @fused("running_extreme")
 def _running_extreme(input: Tensor, name: str, axis: int, keepdim: bool) -> tuple[Tensor, Tensor]:
     """The latest of equal elements wins, and NaN beats every number."""
-    values = untracked(input)
-    best = _doubling_scan(values, axis, Tensor.maximum if name == "max" else Tensor.minimum)
+    best = _doubling_scan(input, axis, Tensor.maximum if name == "max" else Tensor.minimum)
     places = arange(input.shape[axis], device=input._device).view(-1, *[1] * (input.ndim - axis - 1))
-    indices = _doubling_scan(where((values == best) | values.isnan(), places, 0), axis, Tensor.maximum)
+    indices = _doubling_scan(where((input == best) | input.isnan(), places, 0), axis, Tensor.maximum)
     return picked(input, axis, indices, keepdim)
 
 
@@ -140,7 +140,7 @@ def _cumulative(name: str, input: Tensor, dim: int) -> ValuesAndIndices:
     axis = axis_of(dim, input.ndim)
     if not input.ndim or not input.numel():
         return ValuesAndIndices(input.clone(), input.new_zeros(input.shape, dtype=dtypes.int64))
-    return ValuesAndIndices(*_running_extreme(input, name, axis, True))
+    return selected(input, axis, _running_extreme(untracked(input), name, axis, True))
 
 
 @op()

@@ -58,6 +58,12 @@ def _kernel(name: str, term: Formula) -> kernel:
         length: int, piece: int, inner: int, divisor: float,
     ) -> None:  # fmt: skip
         """x[outer, length, inner] to target[outer, pieces, inner]. An item is one group of columns of one piece."""
+        if inner == 1 and length <= LANES:
+            is_used = lanes_below(length)
+            for row in range(start, stop):
+                terms = combine(begin(x), load(x + row * length, length), splat(x, centres[row] if centres else 0))
+                target[row] = across(where(is_used, terms, begin(x))) / divisor
+            return
         groups, pieces = (inner + _GROUP - 1) // _GROUP, (length + piece - 1) // piece
         place, group = divmod(start, groups)
         outer, part = divmod(place, pieces)

@@ -7,8 +7,9 @@ import numpy as np
 
 from distnn_kernels.cpu.along_axis import AlongAxis, along_axis
 from distnn_kernels.cpu.extremes import find_extremes
+from distnn_kernels.cpu.fused.searching import WithoutGradient
 from distnn_kernels.cpu.jit import LANES, Bytes, Longs, Pointer, kernel
-from distnn_kernels.cpu.jit.simd import clear, lane_numbers, lanes_below, load, store
+from distnn_kernels.cpu.jit.simd import lane_numbers, lanes_below, load, store
 from distnn_kernels.cpu.jit.threads import get_num_threads
 from distnn_kernels.cpu.jit.values import INT64
 from distnn_kernels.cpu.memory import empty
@@ -28,30 +29,8 @@ _SHARES_PER_THREAD = 4  # of the rows; each share has its own room to sort in
 _ROOM_BYTES = 2 * (8 + 4)  # for a candidate: its key and its position, twice
 
 
-@kernel
-def _add_back(
-    start: int, stop: int, target: Pointer, gradient: Pointer, indices: Longs, length: int, count: int, inner: int
-) -> None:
-    """target[outer, length, inner] gets gradient[outer, count, inner] at the indices; count or inner is one."""
-    for outer in range(start, stop):
-        block, first = target + outer * length * inner, outer * count * inner
-        clear(block, length * inner)
-        if inner == 1:
-            # An index repeats only in an unbroken run, whose sum so stays in a register.
-            total, previous = block[0], -1
-            for step in range(first, first + count):
-                total = total + gradient[step] if indices[step] == previous else gradient[step]
-                previous = indices[step]
-                block[previous] = total
-        else:
-            for column in range(inner):
-                block[indices[first + column] * inner + column] = gradient[first + column]
-
-
-class _Selection:
-    """The op's last argument is `keepdim`. Backward reads a copy of the indices, so both results may change."""
-
-    reads: tuple[int | str, ...] = ()
+class _Selection(WithoutGradient):
+    """The op's last argument is `keepdim`."""
 
     def select(self, x: np.ndarray, *options: Any) -> tuple[AlongAxis, np.ndarray, np.ndarray]:
         """The plan, the values and the indices, which still have the axis."""
@@ -62,19 +41,7 @@ class _Selection:
         if not (x.ndim and x.size) or max(x.shape) > MOST_POSITIONS:
             return None
         plan, values, indices = self.select(x, *options)
-        kept = needs[0] and (plan, indices.copy("K"))
-        return (values, indices) if keepdim else (values.squeeze(plan.axis), indices.squeeze(plan.axis)), kept
-
-    def backward(self, gradient: Any, needs: Sequence[Any], kept: Any, /) -> Sequence[Any]:
-        (plan, indices), upstream = kept, gradient[0]
-        if upstream.ndim < len(plan.shape):
-            upstream = upstream[(slice(None),) * plan.axis + (None,)]
-        target, count = plan.empty(plan.length, upstream.dtype), upstream.shape[plan.axis]
-        cycles = target.size // 8 + 2 * upstream.size
-        _add_back[target.dtype](
-            plan.outer, cycles, target, plan.dense(upstream), indices, plan.length, count, plan.inner
-        )
-        return (target,)
+        return (values, indices) if keepdim else (values.squeeze(plan.axis), indices.squeeze(plan.axis)), None
 
 
 class ExtremeAlong(_Selection):
@@ -90,12 +57,17 @@ def _running_extremes(
     start: int, stop: int, values: Pointer, indices: Longs, x: Pointer, length: int, smallest: bool
 ) -> None:
     for first in range(start * length, stop * length, length):
-        best, place = x[first], 0
-        for column in range(length):
-            here = x[first + column]
-            if here != here or (here <= best if smallest else here >= best):
-                best, place = here, column
-            values[first + column], indices[first + column] = best, place
+        column = 0
+        while column < length:  # a turn for each new extreme: few, and a branch is cheaper than a chain of selects
+            best, place = x[first + column], column
+            while True:
+                values[first + column], indices[first + column] = best, place
+                column += 1
+                if column == length:
+                    break
+                here = x[first + column]
+                if here != here or (here <= best if smallest else here >= best):
+                    break
 
 
 class RunningExtreme(_Selection):
