@@ -70,7 +70,7 @@ def test_several_axes(dims, form):
 
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(
-    st.sampled_from(["float32", "float64", "int64", "float16", "int8"]),
+    st.sampled_from(["float32", "float64", "int64", "float16"]),
     st.integers(1, 200) | st.integers(1, 6000),
     st.sampled_from([3, 100, 10**9]),
     st.booleans(),

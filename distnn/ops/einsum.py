@@ -178,7 +178,7 @@ def einsum(*args: Any) -> Tensor:
         raise ValueError("einsum(): needs an equation and an operand, or an operand and its list of subscripts")
     if isinstance(args[0], Tensor):
         equation = ",".join(map(_subscripts, args[1::2])) + (f"->{_subscripts(args[-1])}" if len(args) % 2 else "")
-        given = args[:-1:2]
+        given: Sequence[Tensor] = args[:-1:2]
     else:
         equation, given = args[0], args[1] if len(args) == 2 and isinstance(args[1], list | tuple) else args[1:]
     if not given:

@@ -167,7 +167,8 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_fo
         )
     if p != 2 or max(x1.shape[-2], x2.shape[-2]) <= _PRODUCT_ABOVE[compute_mode]:
         batch = broadcast((x1.shape[:-2], x2.shape[:-2]))
-        return _distances(*(x if x.shape[:-2] == batch else x.expand(*batch, -1, -1) for x in (x1, x2)), float(p))
+        x1, x2 = (x if x.shape[:-2] == batch else x.expand(*batch, -1, -1) for x in (x1, x2))
+        return _distances(x1, x2, float(p))
     a, b = at_least_float32(x1), at_least_float32(x2)
     a_squares, b_squares = total(a.square(), -1, True), total(b.square(), -1, True)
     # Two more columns make one product give |a|^2 - 2 a.b + |b|^2.

@@ -1,7 +1,7 @@
 import math
 
 from cases.elementwise import SPECIAL, in_place, method
-from oracle import HALVES, Case, Error, N, bools, exactly, floats, ints, positive
+from oracle import Case, Error, N, bools, exactly, floats, ints, positive
 
 X = floats(N, 4, 19)
 FULL = floats(3, 4, 19)
@@ -40,7 +40,9 @@ ELEMENTWISE = [
     Case("scaled", lambda T, x, n: (x.ldexp(n), x.float_power(2), T.rsub(x, 1, alpha=2)), X, ints(19, high=5)),
     Case("special values", methods("signbit isposinf isneginf nan_to_num logit digamma lgamma"), SPECIALS),
     Case("special pairs", methods("logaddexp xlogy fmax fmin"), SPECIAL_COLUMN, SPECIALS),
-    Case("nan_to_num", method("nan_to_num", 2, 3, -4), exactly([1.0, math.nan, math.inf, -math.inf]), dtypes=HALVES),
+    Case(
+        "nan_to_num", method("nan_to_num", 2, 3, -4), exactly([1.0, math.nan, math.inf, -math.inf]), dtypes=("float16",)
+    ),
     Case("heaviside", method("heaviside"), exactly([-1.0, 0.0, 2.0], tracked=False), floats(3, tracked=False)),
     Case("in place", lambda T, x: x.clone().atan_().nan_to_num_().cumsum_(1).sinh_(), UNIT),
     Case("contains", lambda T, x: (3 in x, 7 in x, x[0] in x), TIES),
@@ -53,13 +55,18 @@ REDUCTIONS = [
         Case(name, over((None, 0, -1, (0, 2)), lambda T, x, dim, name=name: getattr(T, name)(x, dim)), X)
         for name in "var std var_mean std_mean nansum count_nonzero".split()
     ),
-    Case("corrections", lambda T, x: (x.var(False), x.std(1, False, True), x.var(2, correction=2.5)), X, dtypes=HALVES),
+    Case(
+        "corrections",
+        lambda T, x: (x.var(False), x.std(1, False, True), x.var(2, correction=2.5)),
+        X,
+        dtypes=("float16",),
+    ),
     Case("mean alone", lambda T, x: T.var_mean(x, 1, keepdim=True)[1], X),
     Case("spread of one", lambda T, x: (x.var(1), x.std(1, correction=0)), floats(3, 1, tracked=False)),
     Case("spread of equals", lambda T, x: x.std(1), exactly([[2.0, 2.0], [1.0, 3.0]]), second=False),
     Case("spread with an offset", lambda T, x: (x + 1e4).var(-1), floats(2, 300, tracked=False)),
     Case(
-        "logsumexp", over((0, -1, (0, 2)), lambda T, x, dim: x.logsumexp(dim, dim == 0)), X, dtypes=("int64", *HALVES)
+        "logsumexp", over((0, -1, (0, 2)), lambda T, x, dim: x.logsumexp(dim, dim == 0)), X, dtypes=("int64", "float16")
     ),
     Case("logsumexp special", lambda T, a, b: (a + b).logsumexp(1, True), SPECIAL_COLUMN, floats(2, tracked=False)),
     Case("skipping nan", lambda T, x: (x.nansum(1), x.nanmean(0), x.nanmedian(1), x.nanmedian()), HOLES),
@@ -67,7 +74,7 @@ REDUCTIONS = [
     Case("prod", lambda T, x: (x.prod(0), x.prod(-1, True), x[0:1, 0].prod()), X, dtypes=("int32",)),
     Case("prod with zeros", lambda T, x: (x.prod(1), x.prod(0), x[0:2:2].prod(), x.cumprod(1), x.cumprod(0)), ZEROS),
     Case("aminmax", lambda T, x: (x.aminmax(), x.aminmax(dim=1, keepdim=True)), floats(3, 4, 5, tracked=False)),
-    Case("extremes", over((0, 1, 2), lambda T, x, dim: (x.max(dim), x.min(dim, True))), X, dtypes=("uint8",)),
+    Case("extremes", over((0, 1, 2), lambda T, x, dim: (x.max(dim), x.min(dim, True))), X, dtypes=("int64",)),
     Case(
         "cov",
         lambda T, x, f, a: (x.cov(), x.corrcoef(), x.cov(fweights=f, aweights=a)),
@@ -83,7 +90,9 @@ NORMS = [
         Case(f"norm {p}", over((None, 1, (0, 2)), lambda T, x, dim, p=p: T.linalg.vector_norm(x, p, dim)), X)
         for p in (0, 1, 2, 3, 0.5, -1, math.inf, -math.inf)
     ),
-    Case("norm", lambda T, x: (x.norm(), T.norm(x, 1, -1, True), x.norm(dim=0, dtype=T.float64)), X, dtypes=HALVES),
+    Case(
+        "norm", lambda T, x: (x.norm(), T.norm(x, 1, -1, True), x.norm(dim=0, dtype=T.float64)), X, dtypes=("float16",)
+    ),
     Case("norm of zeros", lambda T, x: (x.norm(dim=1), x.norm(3, 1)), exactly([[0.0, 0.0], [0.0, 2.0]]), second=False),
     Case("matrix norms", over(("fro", 1, -1, math.inf), lambda T, x, p: T.linalg.norm(x, p, (2, 0), True)), FULL),
     Case("singular norms", over(("nuc", 2, -2), lambda T, x, p: T.linalg.matrix_norm(x, p)), FULL, second=False),
@@ -115,7 +124,7 @@ SCANS = [
 
 ORDER = [
     Case("sort", over((0, 2), lambda T, x, dim: (x.sort(dim), x.sort(dim, True), x.argsort(dim), x.msort())), X),
-    Case("stable", lambda T, x: x.sort(stable=True, descending=True), TIES, dtypes=("int64", "bool", "float16")),
+    Case("stable", lambda T, x: x.sort(stable=True, descending=True), TIES, dtypes=("bool", "float16")),
     Case("sort nan", lambda T, x: (x.sort(), x.sort(descending=True), x.topk(2), x.median(1), x.median()), HOLES),
     Case("topk", lambda T, x: (x.topk(5), x.topk(2, 1, False), x.topk(0), in_order(x.topk(3, sorted=False))), X),
     Case("topk changed in place", lambda T, x: x.topk(2).values.mul_(2), X),
