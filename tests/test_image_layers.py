@@ -178,7 +178,7 @@ def test_modules_match(name, args, shape):
 def test_dtypes_under_autocast():
     def run(T):
         F, images, volumes = T.nn.functional, T.ones(1, 2, 4, 4), T.ones(1, 2, 4, 4, 4).bfloat16()
-        with T.autocast("cpu"):
+        with T.amp.autocast("cpu"):
             results = [F.conv2d(images, T.ones(2, 2, 3, 3)), F.conv_transpose3d(volumes, T.ones(2, 2, 1, 1, 1))]
             results += [F.avg_pool3d(volumes, 2), F.max_pool3d(volumes, 2), F.max_pool2d(volumes[0], 2)]
             results += [F.pad(volumes[0], (1, 1, 1, 1), mode) for mode in ("reflect", "replicate", "circular")]
