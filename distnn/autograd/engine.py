@@ -128,7 +128,7 @@ def _propagate(
         parents: Any = node.parents
         if grad is not None:
             if node.hooks or node.retainer or capture:
-                grad = _arrive(node, grad, capture)
+                grad = deliver(node, grad, capture)
             needs = parents if useful is None else [parent if parent in useful else None for parent in parents]
             if useful is None or any(needs):
                 grads = anomaly.run_checked(node, grad, needs) if anomaly.enabled else node.run(grad, needs)
@@ -140,15 +140,15 @@ def _propagate(
         if delivers:
             for parent in parents:
                 if last_feeder.get(parent) is node and parent in pending and (useful is None or parent in useful):
-                    _arrive(parent, pending.pop(parent), capture)
+                    deliver(parent, pending.pop(parent), capture)
     for node, grad in pending.items() if delivers else ():  # leaves that are themselves roots
         if useful is None or node in useful:
-            _arrive(node, grad, capture)
+            deliver(node, grad, capture)
     return pending
 
 
-def _arrive(node: Node, grad: Tensor, capture: Callable[[Node, Tensor], None] | None) -> Tensor:
-    """A node's gradient is complete."""
+def deliver(node: Node, grad: Tensor, capture: Callable[[Node, Tensor], None] | None = None) -> Tensor:
+    """A node's gradient is complete: run its hooks, then keep it."""
     if node.hooks:
         grad = _run_hooks(node, grad)
     if capture:

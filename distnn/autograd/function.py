@@ -67,7 +67,7 @@ class _FunctionNode(Node):
         tensor = saved.unpack(self)
         if number is not None:
             tensor._node = Port(number, (self,), (), tensor._array)
-        return leaf if leaf is not None and leaf._array is saved.array else tensor
+        return leaf if leaf is not None and leaf._array is tensor._array else tensor
 
     def run(self, grad: Any, needs: Sequence[Any]) -> Sequence[Any]:
         if self.saved is None:

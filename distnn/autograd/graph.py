@@ -40,19 +40,22 @@ class Saved:
             tensor._private,
         )
         self.is_result, self.node = is_result, None if is_result else tensor._node
+        if storage.is_refillable:
+            self.array = storage.locate(self.array)
 
     def check(self, user: "Node") -> None:
         if self.storage.version != self.version:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: "
-                f"a {self.array.dtype} tensor of shape {list(self.array.shape)}, which {user.name()} saved, "
+                f"a tensor of shape {list(self.array.shape)}, which {user.name()} saved, "
                 f"is at version {self.storage.version}; expected version {self.version} instead"
             )
 
     def unpack(self, user: "Node") -> Tensor:
         if self.storage.version != self.version:
             self.check(user)
-        tensor = wrap(self.array, self.device, self.storage)
+        storage = self.storage
+        tensor = wrap(storage.refill(self.array) if storage.is_refillable else self.array, self.device, storage)
         tensor._node, tensor._private = user if self.is_result else self.node, self.private
         return tensor
 

@@ -12,6 +12,7 @@ class _Mode(threading.local):
     enabled = True
     autocast: Any = None  # or, by device type, the half dtype that products run in
     batch_peers: Any = None  # or a function that gives a batch norm's input its `Peers`
+    on_new_parameter: Any = None  # or a function that sees each parameter that a module registers
 
 
 mode = _Mode()

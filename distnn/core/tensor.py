@@ -13,6 +13,10 @@ class Storage:
 
     version = 0  # counts in-place changes, so that backward can tell that a saved value is gone
     held = False  # someone besides the autograd engine can see this memory, so the engine must not reuse it
+    # If so, the graph saves `locate(array)` instead of an array, and gets the array back from `refill` of that.
+    is_refillable = False
+    locate: Any
+    refill: Any
 
 
 class Tensor(TensorMethods):

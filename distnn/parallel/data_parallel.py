@@ -11,7 +11,7 @@ from distnn.nn import Module
 from distnn.optim import Optimizer
 from distnn.parallel.join import Join
 from distnn.parallel.reducer import Reducer
-from distnn.parallel.replicas import broadcast_all, check_same_structure
+from distnn.parallel.replicas import broadcast_all, check_same_structure, replicated_parameters
 from distnn.parallel.sync_batch_norm import BatchPeers, SyncBatchNorm
 from distnn.parallel.wrapper import Wrapper
 from distnn.utils.data import DistributedLoader
@@ -62,7 +62,7 @@ class DistributedDataParallel(Wrapper):
         self.broadcast_buffers, self.require_backward_grad_sync = broadcast_buffers, True
         self._reducer: Reducer | None = None
         if ranks > 1:
-            named = [*module.named_parameters(), *(module.named_buffers() if broadcast_buffers else ())]
+            named = [*replicated_parameters(module), *(module.named_buffers() if broadcast_buffers else ())]
             check_same_structure(named, process_group)
             if init_sync:
                 broadcast_all([tensor for _, tensor in named], 0, process_group)

@@ -12,7 +12,7 @@ from distnn.core.tensor import Tensor, wrap
 from distnn.nn import Module
 from distnn.ops.creation import tensor, zeros_like
 from distnn.parallel.buckets import HINT, Bucket, Slot, fill_buckets
-from distnn.parallel.replicas import broadcast_all, check_in_step, check_not_drifted
+from distnn.parallel.replicas import broadcast_all, check_in_step, check_not_drifted, replicated_parameters
 from distnn.parallel.shares import Weighting
 from distnn.utils.data import DistributedLoader
 
@@ -70,7 +70,7 @@ class Reducer:
         self.synchronises = True
         self.wire_dtype: dtypes.dtype | None = None
         self.join: Any = None  # the `Join` in force
-        self._named = list(module.named_parameters())
+        self._named = replicated_parameters(module)
         self._module, self._bucket_bytes, self._shares_buffers = module, bucket_bytes, shares_buffers
         self._pass: object = None
         self._averagings = 0

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Sequence
 from distnn import distributed as dist
 from distnn.autograd import no_grad
 from distnn.core import dtypes
+from distnn.core.placement import SHARDS, placement_of
 from distnn.core.tensor import Tensor
+from distnn.nn import Module
 from distnn.ops.creation import tensor
 from distnn.ops.joining import stack
 from distnn.utils.data import DistributedLoader
@@ -14,6 +16,12 @@ _BATCHED_BYTES = 1 << 16  # smaller tensors travel together
 _DRIFT = 1e-5  # of a parameter's norm; ranks on different processors may round differently
 
 Named = Sequence[tuple[str, Tensor]]
+
+
+def replicated_parameters(module: Module) -> Named:
+    """Those that every data-parallel rank holds a copy of."""
+    named = module.named_parameters()
+    return [(name, x) for name, x in named if all(split.level != SHARDS for split in placement_of(x))]
 
 
 def check_same_structure(named: Named, group: dist.ProcessGroup | None) -> None:
@@ -66,6 +74,8 @@ def check_in_step(loader: DistributedLoader, group: dist.ProcessGroup | None) ->
 @no_grad()
 def check_not_drifted(named: Named, group: dist.ProcessGroup | None) -> None:
     """Compares each parameter's sum and norm across the ranks."""
+    if not named:
+        return
     figures = tensor(
         [[x.sum(dtype=_wide(x)).item(), x.norm(dtype=_wide(x)).item()] for _, x in named], dtype=dtypes.float64
     )

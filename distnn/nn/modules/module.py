@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from distnn.autograd import no_grad
 from distnn.autograd.attributes import clear_gradients
+from distnn.autograd.modes import mode
 from distnn.core import devices, dtypes
 from distnn.core.tensor import Tensor
 from distnn.nn.modules.members import members
@@ -90,6 +91,8 @@ class Module(Hooked, Stateful):
                 raise KeyError(f"attribute {name!r} already exists")
             names[name] = True
         self.__dict__[name] = value
+        if kind is Parameter and value is not None and mode.on_new_parameter:
+            mode.on_new_parameter(value)
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         self._register("_parameter_names", name, param, Parameter)

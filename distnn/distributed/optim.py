@@ -1,0 +1,5 @@
+"""PyTorch's place for `ZeroRedundancyOptimizer`."""
+
+from distnn.parallel.zero import ZeroRedundancyOptimizer
+
+__all__ = ["ZeroRedundancyOptimizer"]
