@@ -43,6 +43,7 @@ def along_every_axis(name, *shape):
 def test_long_axes(name):
     check(along_every_axis(name, 2, 33_001), "float64")
     check(along_every_axis(name, 131, 3, 190), "float64")
+    check(along_every_axis(name, 50, 4), "float32")
 
 
 @pytest.mark.parametrize("name", ALONG_AN_AXIS)
@@ -158,3 +159,9 @@ def test_dtypes_under_autocast():
             ]
 
     on_both(run)
+
+
+def test_a_scaled_half_product_rounds_once():
+    a = distnn.arange(400.0).view(20, 20).sin().bfloat16()
+    wide = a.float()
+    assert distnn.equal(a.addmm(a, a, beta=-4.7, alpha=2.3), wide.addmm(wide, wide, beta=-4.7, alpha=2.3).bfloat16())

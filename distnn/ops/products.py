@@ -1,6 +1,7 @@
 """Products that are built on `matmul` or on elementwise multiplication."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from distnn.core import dtypes
@@ -11,6 +12,7 @@ from distnn.ops.declaration import op
 from distnn.ops.elementwise import Elementwise, zero_gradient
 from distnn.ops.joining import stack
 from distnn.ops.matmul import bmm, linear, matmul, mm, mv
+from distnn.ops.reductions import at_least_float32
 
 _WEIGHTED_SUM = Elementwise(
     "addmm",
@@ -23,16 +25,21 @@ _PRODUCT_ALONE = Elementwise(
 )
 
 
-def _added_to(name: str, input: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
-    """`beta * input + alpha * product`. With a `beta` of zero, even NaN in the input is ignored."""
-    same_dtype(name, input, product)
+def _added_to(
+    name: str, input: Tensor, multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor, beta: Any, alpha: Any
+) -> Tensor:
+    """`beta * input + alpha * multiply(a, b)`, rounded once. A `beta` of zero ignores even NaN in the input."""
+    same_dtype(name, input, a, b)
+    product = multiply(at_least_float32(a), at_least_float32(b))
     if broadcast((input.shape, product.shape)) != product.shape:
         raise RuntimeError(f"{name}: shape {list(input.shape)} cannot be expanded to {list(product.shape)}")
     if not product.is_floating_point():
         beta, alpha = int(beta), int(alpha)
     if beta == 0:
-        return _PRODUCT_ALONE(input, product, alpha)
-    return product + input if beta == alpha == 1 else _WEIGHTED_SUM(input, product, beta, alpha)
+        result = _PRODUCT_ALONE(input, product, alpha)
+    else:
+        result = product + input if beta == alpha == 1 else _WEIGHTED_SUM(input, product, beta, alpha)
+    return result.to(input.dtype)
 
 
 @op(in_place=True)
@@ -40,31 +47,30 @@ def _added_to(name: str, input: Tensor, product: Tensor, beta: Any, alpha: Any) 
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     if beta == alpha == 1 and mat1.ndim == mat2.ndim == 2 and input.shape == mat2.shape[1:]:
         return linear(mat1, mat2.t(), input)
-    return _added_to("addmm", input, mm(mat1, mat2), beta, alpha)
+    return _added_to("addmm", input, mm, mat1, mat2, beta, alpha)
 
 
 @op(in_place=True)
 def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
-    return _added_to("addmv", input, mv(mat, vec), beta, alpha)
+    return _added_to("addmv", input, mv, mat, vec, beta, alpha)
 
 
 @op(in_place=True)
 @autocasts_to_half
 def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
-    return _added_to("baddbmm", input, bmm(batch1, batch2), beta, alpha)
+    return _added_to("baddbmm", input, bmm, batch1, batch2, beta, alpha)
 
 
 @op(in_place=True)
 @autocasts_to_half
 def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
-    return _added_to("addbmm", input, bmm(batch1, batch2).sum(0, dtype=batch1.dtype), beta, alpha)
+    return _added_to("addbmm", input, lambda a, b: bmm(a, b).sum(0), batch1, batch2, beta, alpha)
 
 
 @op(in_place=True)
 def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
-    product = outer(vec1, vec2)
-    dtype = dtypes.promote_types(input.dtype, product.dtype)
-    return _added_to("addr", input.to(dtype), product.to(dtype), beta, alpha).to(dtype)
+    dtype = dtypes.promote_types(input.dtype, dtypes.promote_types(vec1.dtype, vec2.dtype))
+    return _added_to("addr", input.to(dtype), outer, vec1.to(dtype), vec2.to(dtype), beta, alpha)
 
 
 @op("outer", "ger")

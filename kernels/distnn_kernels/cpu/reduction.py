@@ -11,6 +11,7 @@ import numpy as np
 
 from distnn_kernels.cpu.jit import LANES, Pointer, Value, emitted, kernel
 from distnn_kernels.cpu.jit.simd import fold_lanes, lanes_below, load, splat, store
+from distnn_kernels.cpu.jit.values import Variable, when
 from distnn_kernels.cpu.mapping import contiguous, copy, copy_into, elementwise
 from distnn_kernels.cpu.memory import empty
 from distnn_kernels.cpu.precision import NATIVE_FLOATS, widened
@@ -26,6 +27,7 @@ _FOLDS: dict[str, tuple[Callable[[Any, Any], Any], float]] = {
     "min": (minimum, math.inf),
 }
 _GROUP = 4 * LANES  # four independent accumulators hide the latency of one
+_FEW = 4  # a row this short folds faster an element at a time than across a vector's lanes
 _PIECE_ELEMENTS = 1 << 15  # a longer reduction is cut into pieces, for threads and for the cache
 
 
@@ -53,11 +55,23 @@ def _kernel(name: str, term: Formula) -> kernel:
     def across(total: Value) -> Value:
         return fold_lanes(total, fold)
 
+    @emitted
+    def fold_few(row: Pointer, length: Value, centre: Value) -> Value:
+        total = Variable(term(row[0], centre).to(begin(row).dtype))
+        for column in range(1, _FEW):
+            with when(length > column):
+                total.set(combine(total.get(), row[column], centre))
+        return total.get()
+
     def reduce_middle(
         start: int, stop: int, target: Pointer, x: Pointer, centres: Pointer,
         length: int, piece: int, inner: int, divisor: float,
     ) -> None:  # fmt: skip
         """x[outer, length, inner] to target[outer, pieces, inner]. An item is one group of columns of one piece."""
+        if inner == 1 and length <= _FEW:
+            for row in range(start, stop):
+                target[row] = fold_few(x + row * length, length, centres[row] if centres else x[0]) / divisor
+            return
         if inner == 1 and length <= LANES:
             is_used = lanes_below(length)
             for row in range(start, stop):
@@ -184,7 +198,8 @@ def reduce_terms(
 ) -> np.ndarray:
     """`reduce` of `term(x, centres)`, over `divisor`, without an array for the terms.
 
-    `x` is float32 or float64 and not empty. `centres`, if given, have the result's shape and dtype.
+    `x` is float32 or float64 and not empty. `centres` have the result's shape and dtype, or are None if
+    `term` ignores them.
     """
     dtype = x.dtype
     passes, dense, centre_shape, centre_strides = _plan(name, term, dtype, x.shape, x.strides, axes, divisor)
