@@ -2,4 +2,5 @@
 
 from distnn.nn import functional, init, parallel, utils
 from distnn.nn.modules import *
+from distnn.nn.parallel import __getattr__  # SyncBatchNorm and DataParallel load on first use
 from distnn.nn.parameter import Parameter

@@ -38,10 +38,6 @@ class Adagrad(OnePassOptimizer):
             for param in group["params"]:
                 self.state[param].update(step=host_scalar(0), sum=self._new_buffer(group, "sum", param))
 
-    def share_memory(self) -> None:
-        for state in self.state.values():
-            state["sum"].share_memory_()
-
     def _buffer_names(self, group: Group) -> list[str]:
         return ["sum"]
 
