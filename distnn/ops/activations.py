@@ -130,7 +130,7 @@ def _normal_below(x: Any) -> Any:
     return 0.5 + 0.5 * (x * math.sqrt(0.5)).erf()
 
 
-_GELU = _activation(
+GELU = _activation(
     "gelu",
     lambda x: x * _normal_below(x),
     lambda grad, x: grad * (_normal_below(x) + x * (x * x * -0.5).exp() * (2 * math.pi) ** -0.5),
@@ -139,7 +139,7 @@ _GELU = _activation(
 
 @fused("gelu")
 def gelu(input: Tensor) -> Tensor:
-    return _GELU(input)
+    return GELU(input)
 
 
 def _mish(x: Any) -> Any:

@@ -67,6 +67,7 @@ CASES += [
     Case("hardsigmoid in place", lambda T, x: in_place("hardsigmoid")(T, x.float()), X, second=False),
     Case("gelu tanh", functional("gelu", approximate="tanh"), X),
     Case("gelu tanh far out", functional("gelu", approximate="tanh"), LARGE),
+    Case("gelu keeps strides", lambda T, x: T.nn.functional.gelu(x.contiguous().t()).t().view(-1), floats(3, 4)),
     Case("gelu scalar", functional("gelu"), floats()),
     Case("hardtanh of integers", functional("hardtanh", -1.5, 2.5), ints(9, low=-4, high=5)),
     Case("threshold of integers", functional("threshold", 1, 7.0), ints(9, low=-4, high=5)),

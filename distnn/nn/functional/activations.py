@@ -6,7 +6,7 @@ from typing import Any
 
 from distnn.core import dtypes
 from distnn.core.size import axis_of
-from distnn.core.tensor import Tensor, common_device
+from distnn.core.tensor import Tensor
 from distnn.ops import activations, transcendental
 from distnn.ops.activations import apply, celu, hardshrink, prelu, selu, threshold
 from distnn.ops.transcendental import sigmoid, tanh
@@ -64,8 +64,9 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
         return apply(activations.GELU_TANH, input)
     if approximate != "none":
         raise RuntimeError(f"approximate must be either 'none' or 'tanh', but got {approximate!r}")
-    common_device(input)
-    return activations.gelu(input)
+    if isinstance(input, Tensor) and input.is_contiguous():
+        return activations.gelu(input)
+    return apply(activations.GELU, input)  # which keeps the order of the strides, as a fused result would not
 
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
