@@ -50,6 +50,8 @@ def test_data_numpy_and_state_dict_share_memory():
     layer.state_dict()["weight"].mul_(3)
     np.asarray(layer.weight.data)[0, 1] += 1
     assert layer.weight.tolist() == [[6, 4]]
+    memory = layer.weight[:, 1].untyped_storage()
+    assert (memory.data_ptr(), memory.nbytes()) == (layer.weight.data_ptr(), 8)
     assert layer.weight.data_ptr() == layer.weight.data.data_ptr() == layer.weight[:, 1].data_ptr() - 4
 
 
@@ -96,9 +98,10 @@ def test_as_strided_stays_within_the_array_that_was_given():
 
 
 class Tagged(distnn.nn.Parameter):
-    def __init__(self, tag):
-        super().__init__(distnn.ones(2))
-        self.tag = tag
+    def __new__(cls, tag):
+        parameter = super().__new__(cls, distnn.ones(2))
+        parameter.tag = tag
+        return parameter
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])

@@ -141,3 +141,13 @@ def test_out_and_in_place_forms():
         return results, x
 
     on_both(run)
+
+
+def test_large_copies_on_several_threads(threads):
+    def run(T):
+        x = T.arange(40 * 77 * 131.0).view(40, 77, 131)
+        joined = [T.cat([x, x[:, :5]], 1), T.cat([x[..., 1::2], x], 2), T.stack(x.unbind(), 1), T.cat([x, x])]
+        return joined, x.flip(2), x.byte().flip(0, 2), x.roll((1, 9), (1, 2)), x.triu(3), T.zeros(1_000_003)
+
+    threads(3)
+    on_both(run, tolerance=1e-12)

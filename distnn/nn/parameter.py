@@ -11,12 +11,14 @@ from distnn.ops.creation import empty
 class Parameter(Tensor):
     """A leaf that shares `data`'s memory. Assigning one to a module's attribute registers it."""
 
-    def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
+    def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> "Parameter":
         data = empty(0) if data is None else data
         if not isinstance(data, Tensor):
             raise TypeError(f"Parameter takes a Tensor, not {type(data).__name__}")
-        self._array, self._storage, self._device = data._exposed(), data._storage, data._device
-        self.requires_grad_(requires_grad)
+        return leaf_of_type(cls, data, requires_grad)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """`__new__` does the work, since that is what subclasses written for PyTorch override."""
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
         """A copy has memory of its own, and no gradient."""

@@ -60,7 +60,7 @@ def destination(args: tuple[Any, ...], device: Any, dtype: Any) -> tuple[Any, An
     for argument in args:
         if isinstance(argument, Tensor):
             device, dtype = argument._device, argument.dtype
-        elif isinstance(argument, dtypes.dtype | type):
+        elif isinstance(argument, (dtypes.dtype, type)):
             dtype = argument
         elif argument is not None and not isinstance(argument, bool):
             device = argument
@@ -80,7 +80,8 @@ def to(
     """`to(device)`, `to(dtype)`, `to(device, dtype)` or `to(other)`. Returns `self` if nothing has to change."""
     device, dtype = destination(args, device, dtype)
     device, dtype = devices.resolve(device, self._device), dtypes.checked(dtype, self.dtype)
-    copy = copy or [argument for argument in args if isinstance(argument, bool)][1:] == [True]
+    if len(args) > 2:  # `non_blocking` and `copy` may follow by position
+        copy = copy or [argument for argument in args if isinstance(argument, bool)][1:] == [True]
     if device is not self._device:
         host = self._device.kernels.to_host(self._device.kernels.copy(self._array, dtype.numpy))
         moved = record(wrap(device.kernels.from_host(host), device), to_copy_backward, (self,), self._device)
@@ -146,9 +147,10 @@ def _assign(target: Tensor, source: Any) -> Tensor:
     kernels, values = target._device.kernels, source._array if is_tensor else source
     if is_tensor and values.shape != target._array.shape:
         check_fits(target, broadcast((target._array.shape, values.shape)), target.dtype)
-    if is_tensor and kernels.overlaps_partly(target._array, values):
-        values = kernels.copy(values)
-    kernels.copy_into(target._array, values)
+    if not (is_tensor and kernels.xp.may_share_memory(target._array, values)):
+        kernels.copy_into(target._array, values)
+    elif not (source.dtype is target.dtype and kernels.coincide(target._array, values)):  # `x[key] += y` coincides
+        kernels.copy_into(target._array, kernels.copy(values))
     target._storage.version += 1
     if parents is not None:
         old_node = target._node

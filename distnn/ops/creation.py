@@ -237,12 +237,17 @@ def _new_factory(value: Any) -> Callable[..., Tensor]:
     return make
 
 
-empty = op("empty", method=False)(_factory(_UNINITIALISED))
-zeros = op("zeros", method=False)(_factory(0))
-ones = op("ones", method=False)(_factory(1))
-empty_like = op("empty_like", method=False)(_like_factory(_UNINITIALISED))
-zeros_like = op("zeros_like", method=False)(_like_factory(0))
-ones_like = op("ones_like", method=False)(_like_factory(1))
+def _published(name: str, make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    make.__name__ = make.__qualname__ = name
+    return op(method=False)(make)
+
+
+empty = _published("empty", _factory(_UNINITIALISED))
+zeros = _published("zeros", _factory(0))
+ones = _published("ones", _factory(1))
+empty_like = _published("empty_like", _like_factory(_UNINITIALISED))
+zeros_like = _published("zeros_like", _like_factory(0))
+ones_like = _published("ones_like", _like_factory(1))
 bind("new_empty", _new_factory(_UNINITIALISED))
 bind("new_zeros", _new_factory(0))
 bind("new_ones", _new_factory(1))

@@ -9,34 +9,45 @@ from distnn.autograd.aliasing import record_view
 from distnn.autograd.graph import record
 from distnn.core import dtypes
 from distnn.core.binding import method
-from distnn.core.size import axes_of, new_shape
-from distnn.core.tensor import Tensor
+from distnn.core.promotion import common_dtype
+from distnn.core.size import axes_of, integers, new_shape
+from distnn.core.tensor import Tensor, wrap
 from distnn.ops.creation import finished, tensor, zeros
 from distnn.ops.declaration import op
 from distnn.ops.formats import blank_result
 from distnn_kernels.formula import where
 
 
-def _on_diagonal(values: Tensor, shape: Any, offset: int, dim1: int, dim2: int) -> Tensor:
-    result = values.new_zeros(shape)
-    diagonal(result, offset, dim1, dim2).copy_(values)
-    return result
+def _diagonal_of(kernels: Any, array: Any, offset: int, dim1: int, dim2: int) -> Any:
+    axes = axes_of((dim1, dim2), array.ndim)
+    matrices = array.transpose(*[axis for axis in range(array.ndim) if axis not in axes], *axes)
+    corner = matrices[..., max(-offset, 0) :, max(offset, 0) :]
+    shape, strides = (*corner.shape[:-2], min(corner.shape[-2:])), (*corner.strides[:-2], sum(corner.strides[-2:]))
+    return kernels.restrided(corner, shape, strides)
 
 
-def diagonal_backward(grad: Tensor, needs: Any, *placement: Any) -> tuple[Tensor]:
-    return (_on_diagonal(grad, *placement),)
+def _on_diagonal(values: Tensor, shape: Any, *which: int) -> Tensor:
+    kernels = values._device.kernels
+    array = kernels.zeros(shape, values._array.dtype)
+    kernels.copy_into(_diagonal_of(kernels, array, *which), values._array)
+    return record(wrap(array, values._device), diag_embed_backward, (values,), *which)
+
+
+def diag_embed_backward(grad: Tensor, needs: Any, *which: int) -> tuple[Tensor]:
+    return (diagonal(grad, *which),)
+
+
+def diagonal_backward(grad: Tensor, needs: Any, shape: Any, *which: int) -> tuple[Tensor]:
+    return (_on_diagonal(grad, shape, *which),)
 
 
 @op()
 def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     """A view without `dim1` and `dim2`, and with their diagonal last."""
-    array, offset = input._exposed(), operator.index(offset)
-    axes = axes_of((dim1, dim2), array.ndim)
-    matrices = array.transpose(*[axis for axis in range(array.ndim) if axis not in axes], *axes)
-    corner = matrices[..., max(-offset, 0) :, max(offset, 0) :]
-    shape, strides = (*corner.shape[:-2], min(corner.shape[-2:])), (*corner.strides[:-2], sum(corner.strides[-2:]))
-    view = input._device.kernels.restrided(corner, shape, strides)
-    return record_view(input, view, diagonal_backward, array.shape, offset, dim1, dim2)
+    array, which = input._exposed(), integers((offset, dim1, dim2))
+    return record_view(
+        input, _diagonal_of(input._device.kernels, array, *which), diagonal_backward, array.shape, *which
+    )
 
 
 @op()
@@ -87,9 +98,7 @@ def block_diag(*tensors: Tensor) -> Tensor:
     blocks = [block if block.ndim == 2 else block.reshape(1, block.numel()) for block in tensors]
     if not blocks:
         return zeros(1, 0)
-    dtype = blocks[0].dtype
-    for block in blocks:
-        dtype = dtypes.promote_types(dtype, block.dtype)
+    dtype = common_dtype(blocks)
     result = blocks[0].new_zeros([sum(sizes) for sizes in zip(*[block.shape for block in blocks])], dtype=dtype)
     row = column = 0
     for block in blocks:

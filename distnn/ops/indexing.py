@@ -14,9 +14,10 @@ from distnn.core.tensor import Tensor, common_device, same_dtype, wrap
 from distnn.ops.creation import arange, as_tensor
 from distnn.ops.declaration import op
 from distnn.ops.scattering import gather, gathered, with_copying_form, write_indexed
-from distnn.ops.views import sliced
+from distnn.ops.views import flatten, sliced
 
 _ALL = slice(None)
+_NUMBERS = (int, float, np.generic)
 _PLAIN_BOUNDS = frozenset([int, type(None)])
 
 
@@ -89,6 +90,8 @@ def _fitted(values: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def _plain_slice(part: slice) -> slice:
+    if part.start is part.stop is part.step is None:
+        return part
     start, stop, step = (
         None if bound is None else operator.index(bound) for bound in (part.start, part.stop, part.step)
     )
@@ -103,19 +106,27 @@ def _normalised(part: Any, like: Tensor) -> Any:
         return part
     if type(part) is slice:
         return _plain_slice(part)
-    if isinstance(part, list | tuple | range):
+    if isinstance(part, (list, tuple, range)):
         part = as_tensor(part, None if len(part) else dtypes.int64)
-    elif isinstance(part, bool | np.bool_ | np.ndarray):
+    elif isinstance(part, (bool, np.bool_, np.ndarray)):
         part = as_tensor(part)
     if not isinstance(part, Tensor):
         if hasattr(part, "__index__"):
             return operator.index(part)
         raise IndexError(f"an index is an integer, a slice, `...`, None, a list or a tensor, not {type(part).__name__}")
-    if part.dtype in (dtypes.bool_, dtypes.uint8):
-        return part.to(like._device, dtypes.bool_)
     if part.is_floating_point():
         raise IndexError(f"tensors used as indices must be long, int, byte or bool tensors, not {part.dtype}")
-    return part.to(like._device, dtypes.int64) if part._array.ndim else int(part)
+    part = part if part._device is like._device else part.to(like._device)
+    if part.dtype in (dtypes.bool_, dtypes.uint8):
+        return part.bool()
+    return part.long() if part._array.ndim else int(part)
+
+
+def _width(part: Any) -> int:
+    """How many dimensions a normalised part of a key indexes."""
+    if isinstance(part, Tensor) and part.dtype is dtypes.bool_:
+        return part._array.ndim
+    return 0 if part is None or part is ... else 1
 
 
 def _parse(input: Tensor, key: Any) -> tuple[tuple[Any, ...], list[int], list[Tensor]]:
@@ -127,14 +138,7 @@ def _parse(input: Tensor, key: Any) -> tuple[tuple[Any, ...], list[int], list[Te
     ):
         key = tuple(key)  # PyTorch reads such a list as a tuple
     parts = [_normalised(part, input) for part in (key if isinstance(key, tuple) else (key,))]
-    widths = [
-        0
-        if part is None or part is ...
-        else part._array.ndim
-        if isinstance(part, Tensor) and part.dtype is dtypes.bool_
-        else 1
-        for part in parts
-    ]
+    widths = list(map(_width, parts))
     spare = input._array.ndim - sum(widths)
     if spare < 0:
         raise IndexError(f"too many indices for tensor of dimension {input._array.ndim}: got {sum(widths)}")
@@ -161,8 +165,9 @@ def _without_masks(view: Tensor, axes: list[int], indices: list[Tensor]) -> tupl
         axis, index = axes[0], indices[0]
         if index.dtype is not dtypes.bool_:
             return view, axes, indices
-        if index.ndim > 1 and view._array.flags.c_contiguous:  # one index is cheaper than one for each dimension
-            view, indices = view.flatten(axis, axis + index.ndim - 1), [_checked_mask(view, axis, index).flatten()]
+        if index.ndim == 1 or view._array.flags.c_contiguous:  # one index is cheaper than one for each dimension
+            places = view._device.kernels.xp.flatnonzero(_checked_mask(view, axis, index)._array)
+            return flatten(view, axis, axis + index.ndim - 1), axes, [wrap(places, view._device)]
     all_axes: list[int] = []
     all_indices: list[Tensor] = []
     for axis, index in zip(axes, indices):
@@ -227,8 +232,10 @@ def __getitem__(self: Tensor, key: Any) -> Tensor:
 
 
 def _assign(view: Tensor, value: Any) -> None:
-    is_number = isinstance(value, int | float | np.generic)
-    view.copy_(value if is_number else _fitted(as_tensor(value, None, view._device), view._array.shape))
+    if isinstance(value, _NUMBERS):
+        view.fill_(value)
+    else:
+        view.copy_(_fitted(value if isinstance(value, Tensor) else as_tensor(value), view._array.shape))
 
 
 @method()
@@ -237,7 +244,7 @@ def __setitem__(self: Tensor, key: Any, value: Any) -> None:
         return _assign(view, value)
     basic, axes, indices = _parse(self, key)
     view = _basic_view(self, basic)
-    is_number = isinstance(value, int | float | np.generic)
+    is_number = isinstance(value, _NUMBERS)
     if not indices:
         _assign(view, value)
     elif is_number and len(indices) == 1 and indices[0].dtype is dtypes.bool_:

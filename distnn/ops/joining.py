@@ -106,6 +106,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return _assemble(tensors, _spans(axis, sizes), _blank_for(tensors, shape), cat_backward)
 
 
+@functools.lru_cache(256)
 def _places(axis: int, count: int) -> Keys:
     before = (slice(None),) * axis
     return [(*before, index, ...) for index in range(count)]
@@ -155,24 +156,26 @@ def column_stack(tensors: Sequence[Tensor]) -> Tensor:
     return _joined_as("column_stack", tensors, lambda x: x if x.ndim > 1 else x.reshape(x.numel(), 1), 1)
 
 
-def cut(input: Tensor, keys: Keys) -> tuple[Tensor, ...]:
-    """Views at keys that cover the input without overlap. One node serves them all."""
+def cut(input: Tensor, axis: int, keys: Keys) -> tuple[Tensor, ...]:
+    """Views at keys that cover one axis in order. One node serves them all."""
     array = input._exposed()
     pieces = tuple([alias(input, array[key]) for key in keys])
-    record_several(pieces, split_backward, (input,), keys, array.shape, array.strides)
+    record_several(pieces, split_backward, (input,), axis, keys, array.shape, array.strides)
     return pieces
 
 
 def split_backward(
-    grads: dict[int, Tensor], needs: Any, keys: Keys, shape: tuple[int, ...], strides: tuple[int, ...]
+    grads: dict[int, Tensor], needs: Any, axis: int, keys: Keys, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> tuple[Tensor]:
     """The gradient lies as the input did, so that undoing the views that made the input copies nothing."""
-    parts = list(grads.values())
-    device, dtype = parts[0]._device, parts[0]._array.dtype
-    array = device.kernels.empty(shape, dtype, strides_in_order(shape, dtype.itemsize, shape, strides))
-    if len(parts) < len(keys):
-        device.kernels.copy_into(array, 0)
-    return (_assemble(parts, [keys[number] for number in grads], wrap(array, device), cat_backward),)
+    numbers = sorted(grads)
+    parts, is_whole = [grads[number] for number in numbers], len(numbers) == len(keys)
+    device, model = parts[0]._device, parts[0]._array
+    strides = strides_in_order(shape, model.itemsize, shape, strides)
+    if is_whole and list(strides) == sorted(strides, reverse=True):
+        return ((cat if model.ndim == len(shape) else stack)(parts, axis),)
+    array = (device.kernels.empty if is_whole else device.kernels.zeros)(shape, model.dtype, strides)
+    return (_assemble(parts, [keys[number] for number in numbers], wrap(array, device), cat_backward),)
 
 
 @op()
@@ -182,11 +185,11 @@ def split(
     axis, total = indexed_axis(tensor, dim, "split")
     sections = split_size if split_size_or_sections is None else split_size_or_sections
     if not isinstance(sections, (list, tuple)):
-        return cut(tensor, _equal_spans(axis, total, operator.index(sections)))
+        return cut(tensor, axis, _equal_spans(axis, total, operator.index(sections)))
     sizes = integers(sections)
     if sum(sizes) != total or min(sizes, default=0) < 0:
         raise RuntimeError(f"split expects sizes that are non-negative and sum to {total}, but got {list(sizes)}")
-    return cut(tensor, _spans(axis, sizes))
+    return cut(tensor, axis, _spans(axis, sizes))
 
 
 @op()
@@ -208,7 +211,7 @@ def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> tuple
     if where <= 0:
         raise RuntimeError(f"number of sections must be larger than 0, got {where}")
     size, longer = divmod(total, operator.index(where))
-    return cut(input, _spans(axis, [size + (number < longer) for number in range(where)]))
+    return cut(input, axis, _spans(axis, [size + (number < longer) for number in range(where)]))
 
 
 def _even_split(name: str, input: Tensor, where: Any, axis: int) -> tuple[Tensor, ...]:
@@ -237,10 +240,10 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     (axis, total), chunks = indexed_axis(input, dim, "chunk"), operator.index(chunks)
     if chunks <= 0:
         raise RuntimeError(f"chunk expects `chunks` to be greater than 0, got: {chunks}")
-    return cut(input, _equal_spans(axis, total, -(-total // chunks)) if total else _spans(axis, [0] * chunks))
+    return cut(input, axis, _equal_spans(axis, total, -(-total // chunks)) if total else _spans(axis, [0] * chunks))
 
 
 @op()
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     axis, total = indexed_axis(input, dim, "unbind", IndexError)
-    return cut(input, _places(axis, total))
+    return cut(input, axis, _places(axis, total))

@@ -1,6 +1,5 @@
 """Random tensors. Numbers are drawn on the host, in the order and by the recipes that give PyTorch's."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +14,7 @@ from distnn.core.tensor import Tensor, wrap
 from distnn.ops.creation import empty, empty_like, finished, tensor
 from distnn.ops.declaration import op
 from distnn_kernels.cpu.shuffle import permutation
-from distnn_kernels.cpu.twister import NORMAL_BLOCK, normal_from, uniform_from
+from distnn_kernels.cpu.twister import NORMAL_BLOCK, normal_from, normal_pairs_from, uniform_from
 from distnn_kernels.layout import axis_order
 
 _MANTISSA_BITS = {dtypes.float16: 11, dtypes.bfloat16: 8, dtypes.float32: 24, dtypes.float64: 53}
@@ -80,10 +79,10 @@ def normal_singles(generator: Generator | None, count: int) -> np.ndarray:
     generator = generator or default_generator
     if not count:
         return np.empty(0)
-    spares = int(generator.spare_normal is not None)
-    unit = unit_uniform(generator, (count - spares + 1) // 2 * 2)
-    pairs = np.sqrt(-2 * np.log1p(-unit[1::2])) * np.exp(2j * math.pi * unit[::2])
-    values = np.append(generator.spare_normal, pairs.view(_DOUBLE)) if spares else pairs.view(_DOUBLE)  # type: ignore[arg-type]
+    spare = generator.spare_normal
+    values = normal_pairs_from(generator.words((count + (spare is None)) // 2 * 4))
+    if spare is not None:
+        values = np.concatenate(([spare], values))
     generator.spare_normal = float(values[-1]) if len(values) > count else None
     return values[:count]
 
@@ -91,7 +90,8 @@ def normal_singles(generator: Generator | None, count: int) -> np.ndarray:
 def _normal(like: Tensor, generator: Generator | None, mean: float = 0.0, std: float = 1.0) -> np.ndarray:
     precision, count = precision_of(like, "normal_"), like._array.size
     if count < NORMAL_BLOCK or not like.is_contiguous():
-        return normal_singles(generator, count) * std + mean
+        values = normal_singles(generator, count)
+        return (values if (mean, std) == (0, 1) else values * std + mean).astype(precision)
     odd = count % NORMAL_BLOCK
     unused = odd if like._array.dtype != precision else 0  # half types draw nothing for the odd elements at first
     values = normal_from(_words_for(generator, count - unused, precision), precision, mean, std)

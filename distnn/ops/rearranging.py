@@ -1,6 +1,7 @@
 """Copies with the elements repeated or in another order."""
 
 import itertools
+import math
 import operator
 from typing import Any
 
@@ -9,12 +10,15 @@ from distnn.core import dtypes
 from distnn.core.binding import method
 from distnn.core.size import axes_of, axis_of, integers, new_shape
 from distnn.core.tensor import Tensor, wrap
+from distnn.ops.creation import arange
 from distnn.ops.declaration import op
 from distnn.ops.formats import blank_result
 from distnn.ops.scattering import index_select
 from distnn.ops.views import reshaped
 
 Shape = tuple[int, ...]
+
+_SHORT_RUN = 24  # elements; shorter runs of repeats are faster to index than to broadcast
 
 
 def _spread(input: Tensor, spaced: Shape, filled: Shape, shape: Shape) -> Tensor:
@@ -58,6 +62,15 @@ def _repeated_places(repeats: Tensor) -> Tensor:
     return wrap(xp.repeat(xp.arange(counts.size, dtype=counts.dtype), counts), repeats._device)
 
 
+def _repeated_evenly(input: Tensor, shape: Shape, axis: int, count: int) -> Tensor:
+    if count < 0:
+        raise RuntimeError(f"repeats can not be negative, but got {count}")
+    before, after, length = shape[: axis + 1], shape[axis + 1 :], shape[axis] * count
+    if input._array.ndim and 0 < count * math.prod(after) < _SHORT_RUN:
+        return index_select(input, axis, arange(length, device=input._device) // count)
+    return _spread(input, (*before, 1, *after), (*before, count, *after), (*shape[:axis], length, *after))
+
+
 @op()
 def repeat_interleave(
     input: Tensor, repeats: Any = None, dim: int | None = None, *, output_size: int | None = None
@@ -76,11 +89,7 @@ def repeat_interleave(
             )
         result = index_select(input, axis, _repeated_places(repeats))
     else:
-        count, before, after = operator.index(repeats), shape[: axis + 1], shape[axis + 1 :]
-        if count < 0:
-            raise RuntimeError(f"repeats can not be negative, but got {count}")
-        longer = (*shape[:axis], shape[axis] * count, *after)
-        result = _spread(input, (*before, 1, *after), (*before, count, *after), longer)
+        result = _repeated_evenly(input, shape, axis, operator.index(repeats))
     if output_size is not None and output_size != result.shape[axis]:
         raise RuntimeError(f"repeat_interleave: output_size is {output_size}, but should be {result.shape[axis]}")
     return result

@@ -27,6 +27,26 @@ def storage_offset(self: Tensor) -> int:
     return self._device.kernels.memory_of(self._array)[1]
 
 
+class UntypedStorage:
+    """The whole block of memory that a tensor lies in. Scripts compare these to find aliases."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.device, self._memory = tensor._device, tensor._device.kernels.memory_of(tensor._exposed())[0]
+
+    def data_ptr(self) -> int:
+        return data_ptr(wrap(self._memory, self.device))
+
+    def nbytes(self) -> int:
+        return self._memory.nbytes
+
+    size = nbytes
+
+
+@method()
+def untyped_storage(self: Tensor) -> UntypedStorage:
+    return UntypedStorage(self)
+
+
 @method()
 def is_set_to(self: Tensor, tensor: Tensor) -> bool:
     return (data_ptr(self), self.shape, self.stride()) == (data_ptr(tensor), tensor.shape, tensor.stride())

@@ -49,6 +49,8 @@ CASES = [
         "flip", lambda T, x: (x.flip(0, 2), T.flip(x, [1]), x.fliplr(), x.flipud(), reversed(x)), X, dtypes=("uint8",)
     ),
     Case("flip long rows", lambda T, x: (x.flip(1), x.t().flip(0)), floats(20, 37)),
+    Case("flip short rows", lambda T, x: (x.flip(1), x.flip(2), x.flip(0, 1, 2)), floats(N, 37, 2)),
+    Case("repeat long runs", lambda T, x: (x.repeat_interleave(7, 1), x.repeat_interleave(30, 2)), X),
     Case("rot90", lambda T, x: [x.rot90(k, (2, 1)) for k in range(-1, 3)], X),
     Case("roll", lambda T, x: (x.roll(7), x.roll(-1, 0), x.roll((1, -7, 2), (1, 2, 1))), X),
     Case("triangles", lambda T, x: [f(x, k) for f in (T.tril, T.triu) for k in (-9, -1, 0, 2, 9)], X, dtypes=("bool",)),
@@ -79,6 +81,7 @@ CASES = [
         floats(4),
     ),
     Case("large joins", lambda T, a, b: (T.cat([a, b], 1), T.stack([a, b], 1)), floats(3, 40, 70), floats(3, 40, 70)),
+    Case("many parts", lambda T, x: (T.stack(x.unbind(1), -1), T.cat(x.split(2, 1)[::-1], 1)), floats(N, 61, 2)),
     Case("stack scalars", lambda T, a, b: (T.stack([a, b]), T.stack([a, b.double()])), floats(), floats()),
     Case(
         "tensor_split", lambda T, x: (x.tensor_split(3, 2), x.tensor_split([3, 1, 9], 1), x.hsplit(2), x.dsplit([2])), X
@@ -104,6 +107,7 @@ CASES = [
         "meshgrid", lambda T, a, b: (T.meshgrid(a, b, a, indexing="xy"), T.cartesian_prod(a, b)), floats(2), floats(3)
     ),
     Case("triangle indices", lambda T: (T.tril_indices(3, 4, 1), T.triu_indices(4, 3, -1, dtype=T.int32))),
+    Error("late misfit", lambda T, x: T.stack([x] * 24 + [x[:2]]), FULL, says="entry 24"),
     Error("repeat count", lambda T, x: x.repeat(2), FULL, says=r"\[3, 4, 5\].*\[2\]"),
     Error("negative repeats", lambda T, x: x.repeat_interleave(T.tensor([1, -2, 1]), 0), FULL, says="-2"),
     Error("roll lengths", lambda T, x: x.roll((1, 2), 0), FULL, says=r"\[1, 2\].*\[0\]"),

@@ -7,6 +7,7 @@ import numpy as np
 
 __all__ = [
     "address",
+    "coincide",
     "counterpart",
     "from_host",
     "is_writable",
@@ -75,11 +76,14 @@ def is_writable(array: np.ndarray) -> bool:
     return array.flags.writeable
 
 
+def coincide(a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether two arrays have each element in the same memory."""
+    return a is b or ((a.shape, a.strides, a.itemsize) == (b.shape, b.strides, b.itemsize) and address(a) == address(b))
+
+
 def overlaps_partly(a: np.ndarray, b: np.ndarray) -> bool:
     """Whether writing one element of `a` might change another element of `b`."""
-    if not np.may_share_memory(a, b):
-        return False
-    return (a.shape, a.strides, a.itemsize, address(a)) != (b.shape, b.strides, b.itemsize, address(b))
+    return np.may_share_memory(a, b) and not coincide(a, b)
 
 
 def to_host(array: np.ndarray) -> np.ndarray:

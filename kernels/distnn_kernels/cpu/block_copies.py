@@ -23,6 +23,7 @@ __all__ = ["flip_into", "joined"]
 
 _BLOCK_ELEMENTS = 8192
 _WIDEST_ROW = 1 << 16  # a longer one is worth sharing between threads
+_SHORT_ROW = 6
 _MAX_PLANS = 4096
 _MOVED_AS = {1: "uint8", 2: "uint16", 4: "float32", 8: "float64"}  # the dtypes that `copy_block` is compiled for
 
@@ -108,7 +109,7 @@ def _load_backwards(source: Pointer) -> Value:
 
 @functools.cache
 def _reversing_loop(itemsize: int) -> int:
-    """A block loop for a dense target, and a source whose columns lie densely but backwards."""
+    """A block loop that copies vectors from a source whose columns lie backwards, and otherwise single elements."""
     dtype = np.dtype(f"uint{8 * itemsize}")
 
     @emitted
@@ -116,23 +117,29 @@ def _reversing_loop(itemsize: int) -> int:
         return Pointer.at(word, dtype)
 
     def reverse(rows: int, columns: int, operands: Longs, row_strides: Longs, column_strides: Longs) -> None:
+        target_step, source_step = column_strides[0] // itemsize, column_strides[1] // itemsize
         for row in range(rows):
             target, source = operand(operands[0] + row * row_strides[0]), operand(operands[1] + row * row_strides[1])
-            if columns < LANES:
-                for column in range(columns):
-                    target[column] = source[-column]
-            else:
+            if columns >= LANES and target_step == 1 and source_step == -1:
                 for column in range(0, columns, LANES):
                     place = min(column, columns - LANES)  # the last vector overlaps the one before
                     store(target + place, _load_backwards(source + -place))
+            else:
+                for column in range(columns):
+                    target[column * target_step] = source[column * source_step]
 
     return address(reverse, dtype, dtype.name)
 
 
 @functools.lru_cache(_MAX_PLANS)
 def _plan_reversal(shape: Any, target_strides: Any, source_strides: Any, itemsize: int) -> Any:
-    axes = merge_axes(shape, [target_strides, source_strides])
-    return plan_walk(_reversing_loop(itemsize), axes) if axes[-1].strides == (itemsize, -itemsize) else None
+    """None where the elementwise loop does as well."""
+    *outer, rows, columns = merge_axes(shape, [target_strides, source_strides])
+    if columns.size < min(rows.size, _SHORT_ROW):
+        rows, columns = columns, rows
+    elif columns.strides != (itemsize, -itemsize):
+        return None
+    return plan_walk(_reversing_loop(itemsize), [*outer, rows, columns])
 
 
 def flip_into(target: np.ndarray, source: np.ndarray, axes: Sequence[int]) -> None:

@@ -6,7 +6,7 @@ import threading
 
 import numpy as np
 
-from distnn_kernels.cpu.jit import LANES, Pointer, Value, emitted, kernel
+from distnn_kernels.cpu.jit import LANES, Doubles, Pointer, Value, emitted, kernel
 from distnn_kernels.cpu.jit.simd import load, store
 from distnn_kernels.cpu.memory import empty
 from distnn_kernels.formula import where
@@ -15,7 +15,7 @@ from distnn_kernels.layout import ceil_div
 STATE_WORDS = 624  # a state holds these, and then how many of them are used up
 NORMAL_BLOCK = 16  # uniform numbers become normal ones this many at a time
 _MIDDLE = 397
-_WORD = np.dtype(np.uint32)
+_WORD, _DOUBLE = np.dtype(np.uint32), np.dtype(np.float64)
 
 _lock = threading.Lock()  # kernels run without the GIL
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -121,4 +121,18 @@ def normal_from(words: np.ndarray, dtype: np.dtype, mean: float, std: float) -> 
     values = words.view(dtype)
     whole = values.size - values.size % NORMAL_BLOCK
     _normal[dtype](ceil_div(whole, 2 * NORMAL_BLOCK), 2 * whole, values, whole, mean, std)
+    return values
+
+
+@kernel
+def _normal_pairs(start: int, stop: int, values: Doubles) -> None:
+    for place in range(2 * start, 2 * stop, 2):
+        radius, angle = math.sqrt(-2 * math.log1p(-values[place + 1])), 2 * math.pi * values[place]
+        values[place], values[place + 1] = radius * math.cos(angle), radius * math.sin(angle)
+
+
+def normal_pairs_from(words: np.ndarray) -> np.ndarray:
+    """Turn each four words, in their own memory, into two standard normal float64 numbers."""
+    values = uniform_from(words, _DOUBLE, 0.0, 1.0)
+    _normal_pairs[_DOUBLE](values.size // 2, 40 * values.size, values)
     return values
