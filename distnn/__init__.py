@@ -4,6 +4,7 @@ import typing
 from math import e, inf, nan, pi
 
 from distnn import autograd, ops
+from distnn.amp import GradScaler, autocast, get_autocast_dtype, is_autocast_enabled
 from distnn.autograd import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from distnn.core.devices import device
 from distnn.core.dtypes import (
@@ -38,6 +39,7 @@ from distnn.core.random import (
 from distnn.core.size import Size
 from distnn.core.tensor import Tensor
 from distnn.ops.namespace import *
+from distnn.serialization import load, save
 from distnn.settings import *
 from distnn_kernels.cpu.jit.threads import get_num_threads, set_num_threads
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distnn_kernels.cpu.jit import LANES, Longs, Pointer, Value, emitted, kernel
+from distnn_kernels.cpu.jit import LANES, Longs, Pointer, Value, emitted, inline, kernel
 from distnn_kernels.cpu.jit.threads import get_num_threads
 from distnn_kernels.cpu.mapping import contiguous, copy, copy_into
 from distnn_kernels.cpu.memory import empty, zeros
@@ -57,14 +57,29 @@ def _indexed_loop(action: str) -> kernel:
     def move_some(plain: Pointer, indexed: Pointer, count: Value) -> None:
         move(plain, indexed, LANES, count)
 
+    @inline
+    def move_line(
+        count: int, plain: Pointer, indexed: Pointer, index: Longs, steps: Any, axis: Any, fault: Longs
+    ) -> None:
+        step, limit, wrap = axis
+        for column in range(count):
+            place = index[column * steps[2]]
+            if np.uint64(place) >= np.uint64(limit):
+                if place >= 0 or place < -wrap:
+                    fault[0], fault[1] = 1, place
+                    return
+                place += wrap
+            move_one(plain + column * steps[0], indexed + (column * steps[1] + place * step))
+
     def blocks(
         start: int, stop: int, table: Longs, plain: Pointer, indexed: Pointer, index: Longs, fault: Longs
     ) -> None:
         """`table` is laid out by `_plan`. A bad index sets `fault` to (1, that index)."""
         step, limit, wrap = table[5], table[6], table[7]
-        plain_column, indexed_column, index_column = table[8], table[9], table[10]
+        column_steps = plain_column, indexed_column, index_column = table[8], table[9], table[10]
         plain_row, indexed_row, index_row = table[11], table[12], table[13]
         whole_rows = index_column == 0 and plain_column == 1 and indexed_column == 1
+        dense_lines = index_column == 1 and plain_column == 1 and indexed_column == 0 and step == 1
         for block in range(start, stop):
             here, there, places, rest, rows, columns = plain, indexed, index, block, 0, 0
             for level in range(table[0]):
@@ -86,15 +101,10 @@ def _indexed_loop(action: str) -> kernel:
                         move_vector(here + column, line + column)
                     if whole < columns:
                         move_some(here + whole, line + whole, columns - whole)
+                elif dense_lines:  # the same loop, compiled for constant strides
+                    move_line(columns, here, there, places, (1, 0, 1), (1, limit, wrap), fault)
                 else:
-                    for column in range(columns):
-                        place = places[column * index_column]
-                        if np.uint64(place) >= np.uint64(limit):
-                            if place >= 0 or place < -wrap:
-                                fault[0], fault[1] = 1, place
-                                return
-                            place += wrap
-                        move_one(here + column * plain_column, there + (column * indexed_column + place * step))
+                    move_line(columns, here, there, places, column_steps, (step, limit, wrap), fault)
                 here, there, places = here + plain_row, there + indexed_row, places + index_row
 
     return kernel(blocks, action)
