@@ -122,7 +122,7 @@ def test_swapped(geometry, groups, channels, threads):
 def test_winograd(geometry, channels, filters, threads, streams):
     batch, space, taps, options = geometry
     limit = mock.patch.object(winograd, "_KEPT_WEIGHT_BYTES", 0 if streams else 1 << 30)
-    with preferring("winograd", threads) as taken, limit:
+    with preferring("winograd", threads) as taken, limit, mock.patch.object(winograd, "_CHUNK", 32):
         check((batch, channels, *space), filters, taps, **options)
     assert len(taken) == 3
 

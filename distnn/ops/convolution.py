@@ -6,7 +6,9 @@ Their arguments are trusted; `nn.functional` checks them.
 from typing import Any
 
 from distnn.autograd.graph import attach, parents_of
+from distnn.autograd.modes import mode
 from distnn.core.tensor import Tensor, wrap_result
+from distnn.ops.reductions import total
 from distnn_kernels.windows import Window
 
 Windows = tuple[Window, ...]
@@ -37,10 +39,12 @@ def convolve(
 def convolution_backward(
     grad: Tensor, needs: Any, input: Tensor, weight: Tensor, windows: Windows, groups: int, transposed: bool
 ) -> tuple[Any, Any, Any]:
+    if needs[0] and needs[1] and not (grad._private or mode.enabled):  # or each kernel would convert it for itself
+        grad = wrap_result(grad._device.kernels.channels_last(grad._array), grad._device)
     return (
         needs[0] and convolve(grad, weight, None, windows, groups, not transposed),
         needs[1] and _correlate(*((grad, input) if transposed else (input, grad)), windows, groups),
-        needs[2] and grad.sum((0, *range(2, grad.ndim))),
+        needs[2] and total(grad, (0, *range(2, len(windows) + 2))),
     )
 
 

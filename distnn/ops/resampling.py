@@ -34,7 +34,8 @@ def _strides_like(shape: Shape, model_shape: Shape, model_strides: Shape, itemsi
 
 def _empty_in_layout_of(input: Tensor, shape: Shape) -> Any:
     array = input._array
-    strides = _strides_like(shape, array.shape, array.strides, array.itemsize) if input._private else None
+    alike = input._private and len(shape) == array.ndim
+    strides = _strides_like(shape, array.shape, array.strides, array.itemsize) if alike else None
     return input._device.kernels.empty(shape, array.dtype, strides)
 
 
@@ -69,9 +70,9 @@ def constant_pad_backward(grad: Tensor, needs: Any, margins: Margins) -> tuple[T
 
 
 def rearrange(input: Tensor, parts: Shape, order: Shape, shape: Shape) -> Tensor:
-    """A copy of `input.reshape(parts).permute(order).reshape(shape)`. `parts` split the axes of both shapes."""
+    """A copy of `input.reshape(parts).permute(order).reshape(shape)`. `parts` split the axes of `shape`."""
     array, source = _empty_in_layout_of(input, shape), input._array.reshape(parts).transpose(order)
-    input._device.kernels.copy_into(array.reshape(source.shape), source)
+    input._device.kernels.interleave_into(array.reshape(source.shape), source)
     result = wrap_result(array, input._device)
     return record(result, rearrange_backward, (input,), source.shape, order, input._array.shape)
 

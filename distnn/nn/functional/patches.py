@@ -95,8 +95,9 @@ def unfold(input: Tensor, kernel_size: Any, dilation: Any = 1, padding: Any = 0,
         raise RuntimeError(f"unfold expects at least one channel, but got input of size {list(input.shape)}")
     window = _pairs(kernel_size=kernel_size, dilation=dilation, padding=padding, stride=stride)
     parts, maps = _blocks(tuple(space), *window)
-    spread = resample(images.view(images.shape), maps).view(batch, channels, *parts)
-    return spread.permute(_SWAP).reshape(*input.shape[:-3], channels * prod(parts[::2]), prod(parts[1::2]))
+    images._exposed()  # the result is planar, and the input is the smaller one to convert
+    shape = (*input._array.shape[:-3], channels * prod(parts[::2]), prod(parts[1::2]))
+    return rearrange(resample(images, maps), (batch, channels, *parts), _SWAP, shape)
 
 
 def fold(
@@ -114,7 +115,7 @@ def fold(
             f"fold expects a multiple of {prod(parts[::2])} rows and {parts[1]} * {parts[3]} sliding blocks, "
             f"but got input of size {list(input.shape)}"
         )
-    spread = blocks.reshape(batch, channels, *parts[::2], *parts[1::2]).permute(_SWAP)
-    spread = spread.reshape(batch, channels, maps[0].outputs, maps[1].outputs)
+    shape = (batch, channels, maps[0].outputs, maps[1].outputs)
+    spread = rearrange(blocks, (batch, channels, *parts[::2], *parts[1::2]), _SWAP, shape)
     result = resample(spread, tuple(axis.transposed for axis in maps))
     return result if blocks is input else result.squeeze(0)

@@ -5,11 +5,13 @@ import numpy as xp  # for what NumPy and CuPy do alike and well: sorting, search
 from distnn_kernels.cpu.array_lists import *
 from distnn_kernels.cpu.arrays import *
 from distnn_kernels.cpu.block_copies import *
+from distnn_kernels.cpu.channels import *
 from distnn_kernels.cpu.convolution import *
 from distnn_kernels.cpu.ctc import *
 from distnn_kernels.cpu.extremes import *
 from distnn_kernels.cpu.fused import FUSED
 from distnn_kernels.cpu.indexing import *
+from distnn_kernels.cpu.interleaving import *
 from distnn_kernels.cpu.loans import *
 from distnn_kernels.cpu.mapping import *
 from distnn_kernels.cpu.matrix_product import *

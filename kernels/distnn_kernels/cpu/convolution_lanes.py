@@ -149,7 +149,7 @@ def cost(task: Task) -> float:
         return np.inf
     vectors = ceil_div(task.groups, tile_lanes(task.dtype))
     moved = task.source_image * (task.channels - 1) + task.target_image * (task.filters - 1)
-    return 0.9 * task.meetings * task.channels * task.filters * vectors + task.batch * moved / tile_lanes(task.dtype)
+    return 1.4 * task.meetings * task.channels * task.filters * vectors + task.batch * moved / tile_lanes(task.dtype)
 
 
 def convolver(task: Task, threads: int) -> Convolver:

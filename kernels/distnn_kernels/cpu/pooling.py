@@ -1,5 +1,6 @@
 """Max pooling over up to three axes, a vector of channels at a time."""
 
+import functools
 from math import prod
 
 import numpy as np
@@ -79,6 +80,7 @@ def _route_to_winners(
                 out += channels
 
 
+@functools.lru_cache(256)
 def _geometry(shape: tuple[int, ...], spans: Spans) -> list:
     return [shape[1], prod(shape[2:]), *[part for table in spans.tables for part in (table, len(table))]]
 

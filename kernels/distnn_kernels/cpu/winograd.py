@@ -2,7 +2,7 @@
 
 The last two axes are cut into tiles, which `winograd_transforms` takes to points. At each point the convolution is
 then one matrix product over channels, on the register tile. The taps of a third axis are *planes*, which that product
-also sums over. A thread takes a block of tiles at a time through every step, so the points never leave its cache.
+also sums over. A thread takes a block of tiles at a time through every step, so the points stay in the cache.
 It keeps the points of small weights from block to block. Those of large ones, which would be four times the size of
 the weights, it *streams*: it makes and uses them a chunk of channels at a time.
 """
@@ -31,7 +31,7 @@ _TILE_SIDES = {1: (1,), 3: (4, 2), 5: (2,)}  # by taps
 _BLOCK_BYTES = 300 << 10  # of the points of a block, unless the weights are streamed
 _KEPT_WEIGHT_BYTES = 3 << 20
 _STREAMED_BLOCK = 4 * ROW_MULTIPLE  # tiles
-_CHUNK = 2 * ROW_MULTIPLE  # channels
+_CHUNK, _GRADIENT_CHUNK = 128, 2 * ROW_MULTIPLE  # channels
 _HEADER = 9
 _POINT = Window(1, 1, 1, 1, 0, 1)
 
@@ -45,13 +45,16 @@ def _move(
     tile_step, point_step, plane_step, transform = plan[5], plan[6], plan[7], plan[8]
     image, tile = divmod(first, tiles)
     for index in range(count):
+        next_image, next_tile = (image + 1, 0) if tile + 1 == tiles else (image, tile + 1)
         for plane in range(planes):
             entry = plan + (_HEADER + 5 * (tile * planes + plane))
-            corner, own = images + (image * image_size + entry[0]), points + (index * tile_step + plane * plane_step)
-            call(transform, corner, row_step, column_step, own, point_step, entry + 1, channels, bias, adds)
-        tile += 1
-        if tile == tiles:
-            image, tile = image + 1, 0
+            corner, own = image * image_size + entry[0], points + (index * tile_step + plane * plane_step)
+            ahead = next_image * image_size + plan[_HEADER + 5 * (next_tile * planes + plane)] - corner
+            call(
+                transform, images + corner, row_step, column_step, own, point_step, entry + 1, channels, bias, adds,
+                ahead,
+            )  # fmt: skip
+        image, tile = next_image, next_tile
 
 
 @kernel
@@ -197,7 +200,7 @@ class _Layout:
         parts, bands = min(splits, key=lambda split: self.cost(*split))
         tiles, source_tile = ceil_div(self.tiles, parts), _staggered(channels) if channels > 64 else _whole(channels)
         if self.streams:
-            block, chunk = ceil_div(tiles, ceil_div(tiles, _STREAMED_BLOCK)), _CHUNK
+            block, chunk = ceil_div(tiles, ceil_div(tiles, _STREAMED_BLOCK)), _GRADIENT_CHUNK if correlates else _CHUNK
         else:
             fits = _BLOCK_BYTES // (4 * points * (self.planes * source_tile + width) * ROW_MULTIPLE)
             block, chunk = min(tiles, max(fits, 1 + correlates) * ROW_MULTIPLE), channels

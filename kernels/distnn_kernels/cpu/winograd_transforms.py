@@ -73,9 +73,15 @@ class _Tile(NamedTuple):
     point_step: Value
     bounds: list[Value]  # the first row and the last + 1 that lie in the image, then the same for columns
     halfway: Pointer  # room for the tile transformed along one axis
+    ahead: Value  # how far on in the image the tile lies that is fetched into the cache meanwhile
     bias: Value
     adds: Value  # to what the image holds
     count: Value | None  # of the image's lanes, unless all; points always have whole vectors
+
+    def pixel(self, row: Value, column: int) -> Pointer:
+        place = self.image + row * self.row_step + self.column_step * column
+        (place + self.ahead).prefetch()
+        return place
 
     def has(self, axis: int, place: Value | int) -> Value:
         return (self.bounds[2 * axis] <= place) & (self.bounds[2 * axis + 1] > place)
@@ -88,7 +94,7 @@ def _enter(tile: _Tile, down: np.ndarray, across: np.ndarray) -> None:
         with when(tile.has(0, row)):
             for column, pixel in enumerate(pixels):
                 with when(tile.has(1, column)):
-                    pixel.set((tile.image + row * tile.row_step + tile.column_step * column).load(LANES, tile.count))
+                    pixel.set(tile.pixel(row, column).load(LANES, tile.count))
         for column, vector in enumerate(_product(across, [pixel.get() for pixel in pixels])):
             (tile.halfway + (row * width + column) * LANES).store(vector)
     with loop(tile.row_step.constant(width)) as column:
@@ -108,7 +114,7 @@ def _leave(tile: _Tile, down: np.ndarray, across: np.ndarray) -> None:
         for column, vector in enumerate(_product(across.T, vectors)):
             with when(tile.has(1, column)):
                 place, total = (
-                    tile.image + row * tile.row_step + tile.column_step * column,
+                    tile.pixel(row, column),
                     Variable(vector + tile.bias),
                 )
                 with when(tile.adds != 0):
@@ -128,7 +134,7 @@ def transform_address(role: str, shapes: tuple[tuple[int, int], ...], leaves: bo
     @emitted
     def emit(
         image: Pointer, row_step: Value, column_step: Value, points: Pointer, point_step: Value, bounds: Pointer,
-        channels: Value, bias: Pointer, adds: Value,
+        channels: Value, bias: Pointer, adds: Value, ahead: Value,
     ) -> None:  # fmt: skip
         limits, halfway = [bounds[index] for index in range(4)], scratch(image, max(_NODES) ** 2 * LANES * 4)
         with loop(channels, 0, LANES) as channel:
@@ -136,8 +142,8 @@ def transform_address(role: str, shapes: tuple[tuple[int, int], ...], leaves: bo
             with when(bias.address() != 0):
                 offset.set((bias + channel).load(LANES, left))
             tile = _Tile(
-                image + channel, row_step, column_step, points + channel, point_step, limits, halfway, offset.get(),
-                adds, left,
+                image + channel, row_step, column_step, points + channel, point_step, limits, halfway, ahead,
+                offset.get(), adds, left,
             )  # fmt: skip
             with either(left >= LANES) as (whole, ragged):
                 with whole:
@@ -147,8 +153,8 @@ def transform_address(role: str, shapes: tuple[tuple[int, int], ...], leaves: bo
 
     def transform(
         image: Pointer, row_step: int, column_step: int, points: Pointer, point_step: int, bounds: Longs,
-        channels: int, bias: Pointer, adds: bool,
+        channels: int, bias: Pointer, adds: bool, ahead: int,
     ) -> None:  # fmt: skip
-        emit(image, row_step, column_step, points, point_step, bounds, channels, bias, adds)
+        emit(image, row_step, column_step, points, point_step, bounds, channels, bias, adds, ahead)
 
     return address(transform, FLOAT32, f"{role} {shapes} {leaves}")
