@@ -7,7 +7,7 @@ from typing import Any
 
 from distnn.autograd import anomaly
 from distnn.autograd.graph import Node
-from distnn.autograd.modes import mode
+from distnn.autograd.modes import mode, setting
 from distnn.core.dtypes import BY_NUMPY
 from distnn.core.tensor import Tensor, wrap
 from distnn_kernels.layout import is_dense
@@ -40,10 +40,12 @@ def run_backward(
     create_graph: bool,
     wanted: Collection[Node] | None = None,
     accumulate: bool = True,
+    deferred: list[Any] | None = None,
 ) -> dict[Node, Tensor]:
     """Send gradients back from `roots`, to every leaf or only as far as `wanted` needs.
 
     They are added to `.grad`; or, without `accumulate`, those of `wanted` are returned.
+    `deferred` collects what `wanted` did not need, for `finish_deferred`.
     """
     outer = mode.enabled, mode.autocast, _running.depth
     if not outer[2]:
@@ -56,8 +58,8 @@ def run_backward(
             captured[node], grad._storage.held = grad, True
 
     try:
-        oldest = min(map(_by_sequence, wanted)) if wanted else 0
-        _propagate(roots, retain_graph, wanted, oldest, None if accumulate else capture, delivers=True)
+        oldest = min(map(_by_sequence, wanted)) if wanted and deferred is None else 0
+        _propagate(roots, retain_graph, wanted, oldest, None if accumulate else capture, True, deferred)
         while not outer[2] and _running.callbacks:
             callback = next(iter(_running.callbacks))
             del _running.callbacks[callback]
@@ -65,6 +67,19 @@ def run_backward(
         return captured
     finally:
         mode.enabled, mode.autocast, _running.depth = outer
+
+
+def finish_deferred(deferred: Sequence[tuple[Node, Any, Sequence[Any] | None]]) -> None:
+    """The rest of a backward pass. No gradient is computed twice."""
+    roots = []
+    with setting(enabled=False, autocast=None):
+        for node, grad, needs in deferred:
+            if needs is None:
+                roots.append((node, grad))
+            else:
+                roots += [pair for pair in zip(needs, node.run(grad, needs)) if pair[0] and pair[1] is not None]
+                node.release()
+    run_backward(roots, retain_graph=False, create_graph=False)
 
 
 def run_region(roots: Sequence[tuple[Node, Tensor]], oldest: int, wanted: Sequence[Any]) -> list[Tensor | None]:
@@ -102,21 +117,25 @@ def _propagate(
     oldest: int,
     capture: Callable[[Node, Tensor], None] | None,
     delivers: bool,
+    deferred: list[Any] | None = None,
 ) -> dict[Node, Tensor]:
     """Returns the gradients that were not used up: unless it `delivers` them, those of leaves and of older nodes."""
     pending: dict[Node, Any] = {}
     for node, grad in roots:
-        grad._storage.held = True
-        grad = _conform(grad, node)
+        if node.shape is not None:
+            grad._storage.held = True
+            grad = _conform(grad, node)
         pending[node] = _add(pending[node], grad) if node in pending else grad
     inner, last_feeder = nodes_behind(pending, oldest)
     useful = None
     if wanted is not None:
         useful = set(wanted)
         useful.update(node for node in reversed(inner) if not useful.isdisjoint(node.parents))
+        if deferred is not None:
+            deferred += [(node, pending.pop(node), None) for node in list(pending) if node not in useful]
     if capture is None:
         factor = 1.0
-        for leaf in last_feeder:
+        for leaf in (*last_feeder, *pending):
             if leaf.sink is not None and (useful is None or leaf in useful):
                 own = leaf.sink.begin()
                 factor = factor if own == 1 else own
@@ -130,12 +149,20 @@ def _propagate(
             if node.hooks or node.retainer or capture:
                 grad = deliver(node, grad, capture)
             needs = parents if useful is None else [parent if parent in useful else None for parent in parents]
+            is_finished = True
+            if deferred is not None and any(
+                later := [None if need else parent for need, parent in zip(needs, parents)]
+            ):
+                is_finished = False
+                deferred.append((node, grad, later))
+                for part in grad.values() if type(grad) is dict else (grad,):
+                    part._storage.held = True
             if useful is None or any(needs):
                 grads = anomaly.run_checked(node, grad, needs) if anomaly.enabled else node.run(grad, needs)
                 del grad
                 _distribute(grads, needs, pending)
                 del grads
-                if not retain_graph:
+                if is_finished and not retain_graph:
                     node.release()
         if delivers:
             for parent in parents:

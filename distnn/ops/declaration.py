@@ -20,10 +20,15 @@ def with_out(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def public(*args: Any, **kwargs: Any) -> Any:
-        if not kwargs:
-            return function(*args)
-        if _SPECIAL.isdisjoint(kwargs):
-            return function(*args, **kwargs)
+        try:
+            if not kwargs:
+                return function(*args)
+            if _SPECIAL.isdisjoint(kwargs):
+                return function(*args, **kwargs)
+        except AttributeError as error:  # ops read a tensor's fields without asking first whether it is one
+            if error.name not in ("_array", "_device", "_exposed"):
+                raise
+            raise TypeError(f"{function.__name__}() expected a Tensor, but got {type(error.obj).__name__}") from None
         out = kwargs.pop("out", None)
         result = function(*args, **{_NUMPY_SPELLINGS.get(key, key): value for key, value in kwargs.items()})
         return result if out is None else _write_out(out, result)

@@ -2,6 +2,7 @@
 
 from distnn.parallel.data_parallel import *
 from distnn.parallel.fully_sharded import *
+from distnn.parallel.pipeline import *
 from distnn.parallel.shares import *
 from distnn.parallel.state import *
 from distnn.parallel.sync_batch_norm import *

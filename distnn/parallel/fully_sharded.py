@@ -65,6 +65,7 @@ class _Gatherer:
     def enter(self) -> None:
         self._depth += 1
         if self._depth == 1:
+            self.release()  # `autograd.grad` may have left some behind, and the shards may have changed since
             self._swap(True)
 
     def leave(self) -> None:
