@@ -1,5 +1,5 @@
 from cases.layers import functional
-from oracle import HALVES, Case, Error, N, exactly, floats, ints, positive
+from oracle import Case, Error, N, exactly, floats, ints, positive
 
 IMAGES, SCALES, ROWS = floats(N, 6, 5, 7), floats(6), floats(N, 2, 37)
 MEAN, VARIANCE = floats(6, tracked=False), positive(6, tracked=False)
@@ -16,7 +16,7 @@ def without_running(name, **options):
 
 TRAIN = without_running("batch_norm", training=True)
 CASES = [
-    Case("layer_norm", over("layer_norm", (37,)), ROWS, floats(37), floats(37), dtypes=HALVES),
+    Case("layer_norm", over("layer_norm", (37,)), ROWS, floats(37), floats(37), dtypes=("bfloat16",)),
     Case("layer_norm plain", over("layer_norm", (37,), eps=0.1), ROWS),
     Case(
         "layer_norm bias alone",

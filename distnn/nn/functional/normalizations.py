@@ -11,6 +11,8 @@ from distnn.core import dtypes
 from distnn.core.size import integers
 from distnn.core.tensor import Tensor, common_device
 from distnn.ops import normalization
+from distnn.ops.arithmetic import div
+from distnn.ops.declaration import with_out
 from distnn.ops.joining import stack
 from distnn.ops.normalization import Peers, widened
 from distnn.ops.reductions import reduced_axes
@@ -224,4 +226,4 @@ def normalize(
         _check_floating("normalize", input)
         return normalization.unit_length(input, reduced_axes(input, dim), float(eps))
     length = input.norm(p, dim, keepdim=True).clamp_min(eps)
-    return input / length if out is None else input.div(length, out=out)
+    return with_out(div)(input, length, out=out)

@@ -123,7 +123,7 @@ class Threshold(_InPlace):
 class Hardtanh(_InPlace):
     """`min_value` and `max_value` are older names for the limits."""
 
-    _shown = ("min_val", "max_val")
+    _shown: tuple[str, ...] = ("min_val", "max_val")
 
     def __init__(
         self,

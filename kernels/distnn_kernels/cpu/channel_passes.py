@@ -148,7 +148,7 @@ class Passes(NamedTuple):
     strides: tuple[int, ...]
     sets: int
     channels: int
-    count: int  # of a channel's elements in one set
+    length: int  # how many elements a channel has in one set
     width: int
     blocks: int
     sums: Callable[..., None]

@@ -11,40 +11,39 @@ import numpy as np
 
 from distnn_kernels.cpu.arrangement import laid_out, wide_vector
 from distnn_kernels.cpu.centred_sums import has_cancelled, mean_and_variance, parameter_gradients
-from distnn_kernels.cpu.channel_passes import CENTRE, GAIN, OFFSET, SLOPE, TERMS, has_planes, passes
-from distnn_kernels.cpu.jit import LANES, Bytes, Doubles, Pointer, inline, kernel
+from distnn_kernels.cpu.channel_passes import CENTRE, TERMS, has_planes, passes
+from distnn_kernels.cpu.jit import LANES, Bytes, Doubles, Pointer, Value, emitted, kernel
 from distnn_kernels.cpu.jit.memory_access import register_dtype
-from distnn_kernels.cpu.jit.simd import load, store
-from distnn_kernels.cpu.jit.values import FLOAT64
+from distnn_kernels.cpu.jit.values import FLOAT64, loop
 from distnn_kernels.cpu.memory import empty
 from distnn_kernels.cpu.planar_group_norm import PlanarGroupNorm
-from distnn_kernels.cpu.runs import rounded
+from distnn_kernels.cpu.runs import accumulate, rounded, vectors
 from distnn_kernels.fusion import Fused
 
 _CHANNEL_CYCLES = 20
 
 
-@inline
-def _fold(partials: Doubles, channels: int, width: int, blocks: int) -> None:
+def _add_run(totals: Pointer, parts: Pointer, size: Value) -> None:
+    for at, count in vectors(size):
+        accumulate(totals + at, (parts + at).load(LANES, count), count)
+
+
+@emitted
+def _fold(partials: Pointer, channels: Any, width: Value, blocks: Value) -> None:
     """Add a set's (blocks, 2, width) partial sums into the first `channels` columns of its first block."""
-    for row in range(2, 2 * blocks):
-        total, part = partials + row % 2 * width, partials + row * width
-        for column in range(0, width, LANES):
-            left = width - column
-            store(total + column, load(total + column, left) + load(part + column, left), left)
-    for first in range(channels, width, channels):
-        for channel in range(channels):
-            partials[channel] += partials[first + channel]
-            partials[width + channel] += partials[width + first + channel]
+    with loop(blocks, 1) as block:
+        _add_run(partials, partials + block * 2 * width, 2 * width)
+    with loop(width, channels, channels) as first:
+        for row in (partials, partials + width):
+            _add_run(row, row + first, channels)
 
 
-@inline
-def _write_terms(
-    terms: Doubles, channels: int, width: int, channel: int, centre: float, slope: float, offset: float, gain: float
-) -> None:
-    for column in range(channel, width, channels):
-        terms[CENTRE * width + column], terms[SLOPE * width + column] = centre, slope
-        terms[OFFSET * width + column], terms[GAIN * width + column] = offset, gain
+@emitted
+def _write_terms(terms: Pointer, channels: Any, width: Value, channel: Value, *numbers: Value) -> None:
+    """A centre, a slope, an offset and a gain, in each of a channel's columns."""
+    with loop(width, channel, channels) as column:
+        for row, number in enumerate(numbers):
+            terms[row * width + column] = number
 
 
 @kernel
@@ -149,7 +148,7 @@ class _Normalization:
     def measure(self) -> None:
         """Take the statistics from the input."""
         self._measured = True
-        if self._plan.count and self._find_moments(None):
+        if self._plan.length and self._find_moments(None):
             self._find_terms()
             self._find_moments(self._terms)
         if self._peers is not None:
@@ -162,7 +161,8 @@ class _Normalization:
     def gradients(self, upstream: np.ndarray, needs: Sequence[Any]) -> tuple[Any, ...]:
         plan, wide = self._plan, self._wide
         upstream = laid_out(upstream, plan.strides, self._x.dtype)
-        sums = target = None
+        sums: Any = None
+        target = None
         if self._measured or needs[1] or needs[2]:
             sums = self._sum_gradients(upstream)
         if needs[0]:
@@ -184,7 +184,7 @@ class _Normalization:
         """Measure from the centres in `terms`, or from zero, and say whether that lost precision."""
         plan, partials, cancelled = self._plan, self._partials(None, terms), np.zeros(1, np.uint8)
         tables = self.moments, cancelled, partials, terms
-        _find_moments[FLOAT64](*self._job, *tables, *self._sizes, plan.blocks, plan.count, self._eps)
+        _find_moments[FLOAT64](*self._job, *tables, *self._sizes, plan.blocks, plan.length, self._eps)
         return bool(cancelled[0])
 
     def _find_terms(self) -> None:
@@ -194,7 +194,7 @@ class _Normalization:
     def _sum_gradients(self, upstream: np.ndarray) -> np.ndarray:
         plan = self._plan
         sums = np.zeros((plan.sets, 2, plan.channels), self._wide)
-        if plan.count:
+        if plan.length:
             tables = sums, self._partials(upstream, self._terms), self.moments
             _gradient_sums[self._wide](*self._job, *tables, *self._sizes, plan.blocks, self._eps)
         return sums

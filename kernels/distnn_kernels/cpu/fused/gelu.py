@@ -31,7 +31,7 @@ def _bell(size: Value) -> Value:
     square, rate = size * size, -math.log2(math.e) / 2
     shifted = square.multiply_add(rate, _ROUNDER)
     series = np.polynomial.Chebyshev.interpolate(np.exp2, 5, (-0.5, 0.5)).convert(kind=np.polynomial.Polynomial)
-    power = polynomial(square.multiply_add(rate, _ROUNDER - shifted), series.coef.tolist())
+    power = polynomial(square.multiply_add(rate, _ROUNDER - shifted), [float(term.real) for term in series.coef])
     return (power.view(INT32) + (shifted.view(INT32) << 23)).view(FLOAT32)
 
 
