@@ -159,6 +159,8 @@ def _construct(self: Tensor, *args: Any, device: Any = None) -> None:
 
 
 def construct(dtype: dtypes.dtype, args: tuple[Any, ...], device: Any = None) -> Tensor:
+    if len(args) == 1 and isinstance(args[0], float):
+        raise TypeError(f"a tensor type takes sizes or a sequence, not the number {args[0]}; use distnn.tensor()")
     if len(args) == 1 and not isinstance(args[0], int | np.integer | Size):
         return as_tensor(args[0], dtype, device)
     return empty(*args or (0,), dtype=dtype, device=device)

@@ -127,7 +127,10 @@ def _triangle(input: Tensor, offset: int, upper: bool) -> Tensor:
     kernels, array = input._device.kernels, input._array
     if array.ndim < 2:
         raise RuntimeError(f"a triangle needs at least 2 dimensions, but the input has shape {list(array.shape)}")
-    result, mask = blank_result(input, array.shape), _triangle_mask(kernels, *array.shape[-2:], offset, upper)
+    result, mask = (
+        blank_result(input, array.shape),
+        _triangle_mask(kernels, array.shape[-2], array.shape[-1], offset, upper),
+    )
     kernels.elementwise_into(_kept, array.dtype, (mask, array), (result._array,))
     return record(result, triangle_backward, (input,), offset, upper)
 

@@ -75,7 +75,7 @@ def from_dlpack(ext_tensor: Any, *, device: Any = None, copy: bool | None = None
     if is_bfloat16 := code.value == _BFLOAT:
         code.value = _UNSIGNED
     is_unversioned = _capsule_name(capsule) == b"dltensor"
-    array = np.from_dlpack(_Offer(capsule))  # type: ignore[arg-type]
+    array = np.from_dlpack(_Offer(capsule))
     if is_unversioned:  # such a capsule cannot say that it is writable, so NumPy assumes that it is not
         array = standalone(array, writable=True)
     result = from_numpy(array.view(dtypes.bfloat16.numpy) if is_bfloat16 else array)

@@ -198,9 +198,14 @@ def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) ->
 
 
 @op()
-def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
+def tensor_split(
+    input: Tensor, indices_or_sections: Any = None, dim: int = 0, *, sections: Any = None, indices: Any = None
+) -> tuple[Tensor, ...]:
     """Into a number of nearly equal pieces, or at the given indices."""
-    (axis, total), where = indexed_axis(input, dim, "tensor_split"), indices_or_sections
+    given = [x for x in (indices_or_sections, sections, indices) if x is not None]
+    if len(given) != 1:
+        raise TypeError(f"tensor_split() takes either a number of sections or indices, but got {given}")
+    (axis, total), where = indexed_axis(input, dim, "tensor_split"), given[0]
     if isinstance(where, Tensor):
         if where.dtype is not dtypes.int64 or where.ndim > 1:
             raise RuntimeError(f"tensor_split takes an int64 scalar or vector, not {where.dtype} {list(where.shape)}")

@@ -14,7 +14,7 @@ from distnn.core.tensor import Tensor, common_device, same_dtype, wrap
 from distnn.ops.creation import empty, finished
 from distnn.ops.declaration import op
 from distnn.ops.formats import strides_for
-from distnn.ops.views import squeeze, t, transpose, unsqueeze
+from distnn.ops.views import squeeze, swapaxes, t, transpose, unsqueeze
 
 
 @method()
@@ -114,16 +114,12 @@ def _in_place_view(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return in_place
 
 
-for _name, _view in {
-    "squeeze_": squeeze,
-    "unsqueeze_": unsqueeze,
-    "t_": t,
-    "transpose_": transpose,
-    "swapaxes_": transpose,
-    "swapdims_": transpose,
-    "as_strided_": as_strided,
-}.items():
-    bind(_name, _in_place_view(_view))
+bind("squeeze_", _in_place_view(squeeze))
+bind("unsqueeze_", _in_place_view(unsqueeze))
+bind("t_", _in_place_view(t))
+bind("as_strided_", _in_place_view(as_strided))
+bind("swapaxes_", _in_place_view(swapaxes))
+method("transpose_", "swapdims_")(_in_place_view(transpose))
 
 
 @method()

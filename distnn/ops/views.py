@@ -174,7 +174,7 @@ def transpose_backward(grad: Tensor, needs: Any, dim0: int, dim1: int) -> tuple[
     return (transpose(grad, dim0, dim1),)
 
 
-@op("transpose", "swapaxes", "swapdims")
+@op("transpose", "swapdims")
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     array = input._exposed()
     try:
@@ -184,6 +184,11 @@ def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
         axis_of(dim1, array.ndim)
         swapped = array[...]
     return record_view(input, swapped, transpose_backward, dim0, dim1)
+
+
+@op()
+def swapaxes(input: Tensor, axis0: int, axis1: int) -> Tensor:
+    return transpose(input, axis0, axis1)
 
 
 @op()

@@ -84,7 +84,9 @@ CASES = [
     Case("many parts", lambda T, x: (T.stack(x.unbind(1), -1), T.cat(x.split(2, 1)[::-1], 1)), floats(N, 61, 2)),
     Case("stack scalars", lambda T, a, b: (T.stack([a, b]), T.stack([a, b.double()])), floats(), floats()),
     Case(
-        "tensor_split", lambda T, x: (x.tensor_split(3, 2), x.tensor_split([3, 1, 9], 1), x.hsplit(2), x.dsplit([2])), X
+        "tensor_split",
+        lambda T, x: (x.tensor_split(sections=3, dim=2), x.tensor_split([3, 1, 9], 1), x.hsplit(2), x.dsplit([2])),
+        X,
     ),
     Case("split a permuted tensor", lambda T, x: x.permute(2, 0, 1).unbind()[1:], X),
     Case("in-place views", reshaped_in_place, FULL),
@@ -108,6 +110,7 @@ CASES = [
     ),
     Case("triangle indices", lambda T: (T.tril_indices(3, 4, 1), T.triu_indices(4, 3, -1, dtype=T.int32))),
     Error("late misfit", lambda T, x: T.stack([x] * 24 + [x[:2]]), FULL, says="entry 24"),
+    Error("number as data", lambda T: T.FloatTensor(3.0), says="3.0"),
     Error("repeat count", lambda T, x: x.repeat(2), FULL, says=r"\[3, 4, 5\].*\[2\]"),
     Error("negative repeats", lambda T, x: x.repeat_interleave(T.tensor([1, -2, 1]), 0), FULL, says="-2"),
     Error("roll lengths", lambda T, x: x.roll((1, 2), 0), FULL, says=r"\[1, 2\].*\[0\]"),

@@ -42,7 +42,7 @@ def _tempered(word: Value) -> Value:
 
 @kernel
 def _draw(start: int, stop: int, state: Pointer, words: Pointer, count: int) -> None:
-    used, done = np.int64(state[STATE_WORDS]), 0
+    used, done = int(np.int64(state[STATE_WORDS])), 0
     turn, last = STATE_WORDS - _MIDDLE, STATE_WORDS - 1
     while done < count:
         if used >= STATE_WORDS:
