@@ -127,6 +127,15 @@ def test_winograd(geometry, channels, filters, threads, streams):
     assert len(taken) == 3
 
 
+@settings(max_examples=25)
+@given(geometries((1,), (3,)), st.sampled_from([(2, 1, 2), (12, 2, 1), (4, 2, 2), (3, 20, 70)]), THREADS)
+def test_winograd_with_groups(geometry, sizes, threads):
+    (batch, space, taps, options), (groups, channels, filters) = geometry, sizes
+    with preferring("merged" if channels <= 2 else "winograd", threads) as taken:
+        check((batch, groups * channels, *space), groups * filters, taps, groups, **options)
+    assert len(taken) == 3
+
+
 @pytest.mark.parametrize("shape", [(3, 20, 13, 10), (2, 20, 4, 7, 6)])
 def test_winograd_with_five_taps(shape):
     with preferring("winograd") as taken:

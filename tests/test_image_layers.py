@@ -148,6 +148,8 @@ def test_pad_layer():
         ("LPPool2d", (2, 3, 1), (2, 4, 5, 5)),
         ("AdaptiveAvgPool2d", ((None, 2),), (2, 4, 5, 5)),
         ("AdaptiveMaxPool1d", (4, True), (2, 4, 9)),
+        ("FractionalMaxPool2d", ((2, 3), None, 0.6, True), (2, 4, 11, 9)),
+        ("FractionalMaxPool3d", (2, (3, 1, 4), None, True), (2, 7, 5, 9)),
         ("MaxUnpool2d", (2,), None),
         ("ZeroPad2d", (1,), (2, 4, 5, 5)),
         ("ConstantPad1d", ((1, 2), 3.5), (2, 4, 9)),

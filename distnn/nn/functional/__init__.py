@@ -10,6 +10,7 @@ from distnn.nn.functional.distances import *
 from distnn.nn.functional.dropouts import *
 from distnn.nn.functional.embedding_bags import *
 from distnn.nn.functional.embeddings import *
+from distnn.nn.functional.fractional_pools import *
 from distnn.nn.functional.grids import *
 from distnn.nn.functional.interpolation import *
 from distnn.nn.functional.margin_losses import *

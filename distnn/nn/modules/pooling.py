@@ -12,6 +12,7 @@ __all__ = [
     "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d",
     "AdaptiveMaxPool1d", "AdaptiveMaxPool2d", "AdaptiveMaxPool3d",
     "AvgPool1d", "AvgPool2d", "AvgPool3d",
+    "FractionalMaxPool2d", "FractionalMaxPool3d",
     "LPPool1d", "LPPool2d", "LPPool3d",
     "MaxPool1d", "MaxPool2d", "MaxPool3d",
     "MaxUnpool1d", "MaxUnpool2d", "MaxUnpool3d",
@@ -158,6 +159,48 @@ class LPPool2d(_LPPoolNd):
 
 class LPPool3d(_LPPoolNd):
     _function = F.lp_pool3d
+
+
+class _FractionalMaxPoolNd(_Pool):
+    """The maxima of windows at random steps, which shrink the space to `output_size` or by `output_ratio`."""
+
+    _axes: ClassVar[int]
+    _shown = ()
+
+    def __init__(
+        self,
+        kernel_size: Any,
+        output_size: Any = None,
+        output_ratio: Any = None,
+        return_indices: bool = False,
+        _random_samples: Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        if (output_size is None) == (output_ratio is None):
+            raise ValueError(f"exactly one of these must be given, but got {output_size=} and {output_ratio=}")
+        if output_ratio is not None:
+            output_ratio = (
+                tuple(output_ratio) if isinstance(output_ratio, tuple | list) else (output_ratio,) * self._axes
+            )
+            if not all(0 < ratio < 1 for ratio in output_ratio):
+                raise ValueError(f"output_ratio must be between 0 and 1 (got {output_ratio})")
+        self.kernel_size, self.return_indices = per_axis(kernel_size, self._axes, "kernel_size"), return_indices
+        self.output_size = None if output_size is None else per_axis(output_size, self._axes, "output_size")
+        self.output_ratio = output_ratio
+        self.register_buffer("_random_samples", _random_samples)
+
+    def forward(self, input: Tensor) -> Any:
+        return type(self)._function(
+            input, self.kernel_size, self.output_size, self.output_ratio, self.return_indices, self._random_samples
+        )
+
+
+class FractionalMaxPool2d(_FractionalMaxPoolNd):
+    _axes, _function = 2, F.fractional_max_pool2d
+
+
+class FractionalMaxPool3d(_FractionalMaxPoolNd):
+    _axes, _function = 3, F.fractional_max_pool3d
 
 
 class _AdaptiveMaxPoolNd(_Pool):

@@ -5,7 +5,7 @@ Each method estimates its cost for a task. The cheapest plans for it once, and t
 
 import functools
 from collections.abc import Callable
-from math import prod
+from math import gcd, prod
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from distnn_kernels.cpu import convolution_lanes as lanes
 from distnn_kernels.cpu import winograd
 from distnn_kernels.cpu.channels import channels_last, empty_channels_last
 from distnn_kernels.cpu.convolution_task import Convolver, Correlator, Task
+from distnn_kernels.cpu.jit import LANES
 from distnn_kernels.cpu.jit.threads import get_num_threads
 from distnn_kernels.cpu.jit.values import INT64
 from distnn_kernels.cpu.mapping import contiguous, copy, copy_into
@@ -46,15 +47,56 @@ def _swapped_correlator(task: Task, threads: int) -> Correlator:
     return lambda x, gradient: copy(run(gradient, x).reshape(shape)[..., ::-1].swapaxes(1, 2))
 
 
+def _merged(task: Task) -> tuple[int, Task]:
+    """(how many narrow groups make one that fills a vector, the task with such groups)"""
+    count = gcd(task.groups, max(1, LANES // max(task.channels, task.filters)))
+    return count, task._replace(
+        groups=task.groups // count, channels=task.channels * count, filters=task.filters * count
+    )
+
+
+def _merged_cost(task: Task) -> float:
+    count, wide = _merged(task)
+    return winograd.cost(wide) + 20_000 if count > 1 else np.inf
+
+
+def _diagonal(weight: np.ndarray, task: Task, count: int) -> np.ndarray:
+    """The blocks of a merged weight that belong to the narrow groups, as a view."""
+    rows = task.channels if task.transposed else task.filters
+    return np.einsum("gifix->gifx", weight.reshape(task.groups // count, count, rows, count, -1))
+
+
+def _merged_convolver(task: Task, threads: int) -> Convolver:
+    """Winograd saves more than the zeros between merged groups cost."""
+    count, wide = _merged(task)
+    apply = winograd.convolver(wide, threads)
+
+    def run(target: np.ndarray, source: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> None:
+        merged = zeros((count * weight.size,), task.dtype)
+        blocks = _diagonal(merged, task, count)
+        copy_into(blocks, weight.reshape(blocks.shape))
+        apply(target, source, merged, bias)
+
+    return run
+
+
+def _merged_correlator(task: Task, threads: int) -> Correlator:
+    count, wide = _merged(task)
+    run = winograd.correlator(wide, threads)
+    return lambda x, gradient: copy(_diagonal(run(x, gradient), task, count))
+
+
 CONVOLVERS: Methods = {
     "direct": (direct.cost, direct.convolver),
     "lanes": (lanes.cost, lanes.convolver),
+    "merged": (_merged_cost, _merged_convolver),
     "tapwise": (lanes.tapwise_cost, lanes.tapwise_convolver),
     "winograd": (winograd.cost, winograd.convolver),
 }
 CORRELATORS: Methods = {
     "direct": (direct.cost, direct.correlator),
     "lanes": (lanes.cost, lanes.correlator),
+    "merged": (_merged_cost, _merged_correlator),
     "swapped": (_swapped_cost, _swapped_correlator),
     "winograd": (winograd.cost, winograd.correlator),
 }

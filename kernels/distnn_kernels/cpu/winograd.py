@@ -59,23 +59,29 @@ def _move(
 
 @kernel
 def _take_through(
-    start: int, stop: int, room: Pointer, source: Pointer, target: Pointer, weights: Pointer, bias: Pointer,
-    source_plan: Longs, target_plan: Longs, weight_plan: Longs, rows: Longs, blocks: Longs,
-    tiles: int, block: int, parts: int, bands: int, channels: int, chunk: int, filters: int, width: int,
-    planes: int, points: int, streams: bool, correlates: bool,
+    start: int, stop: int, room: Pointer, all_sources: Pointer, all_targets: Pointer, all_weights: Pointer,
+    biases: Pointer, source_plan: Longs, target_plan: Longs, weight_plan: Longs, rows: Longs, blocks: Longs,
+    groups: int, squads: int, tiles: int, block: int, parts: int, bands: int, channels: int, chunk: int, filters: int,
+    width: int, planes: int, points: int, streams: bool, correlates: bool,
 ) -> None:  # fmt: skip
-    """An item is one part of the tiles and one band of the panels.
+    """An item is one squad of the groups, one part of the tiles and one band of the panels.
 
-    Fills `target` from packed `weights`; or, if it `correlates`, fills each part's `weights` with its gradient.
+    Fills the target from packed weights; or, if it `correlates`, fills each part's weights with its gradient.
     """
     source_tile, source_step, target_step, weight_step = source_plan[5], source_plan[6], target_plan[6], weight_plan[6]
-    panels, nothing = (filters + width - 1) // width, null(bias)
+    panels, nothing = (filters + width - 1) // width, null(biases)
     for item in range(start, stop):
-        part, band = divmod(item, bands)
+        squad, split = divmod(item, parts * bands)
+        part, band = divmod(split, bands)
         xs = room + item * points * (planes * (source_step + weight_step) + target_step)
         ys = xs + points * planes * source_step
         begin, end, first_panel = tiles * part // parts, tiles * (part + 1) // parts, panels * band // bands
-        for first in range(begin, end, block):
+        block_count = (end - begin + block - 1) // block
+        for turn in range(groups * squad // squads * block_count, groups * (squad + 1) // squads * block_count):
+            group, first = turn // block_count, begin + turn % block_count * block
+            source, target = all_sources + group * channels, all_targets + group * filters
+            weights = all_weights + group * (filters if correlates else panels * weight_plan[2])
+            bias = biases + group * filters if biases else biases
             count, is_later = min(block, end - first), first > begin
             _move(first, count, source_plan, source, xs, channels, nothing, False)
             for panel in range(first_panel, panels * (band + 1) // bands):
@@ -146,7 +152,7 @@ class _Layout:
         self.panels = ceil_div(task.filters, self.width)
         self.streams = 4 * self.planes * self.points * task.channels * _whole(task.filters) > _KEPT_WEIGHT_BYTES
 
-    def cost(self, parts: int = 1, bands: int = 1) -> float:
+    def cost(self, squads: int = 1, parts: int = 1, bands: int = 1) -> float:
         """Of the largest item: the products, the tiles' transforms, the weights' transform and the calls."""
         task, tiles = self.task, ceil_div(self.tiles, parts)
         filters = min(_whole(task.filters), ceil_div(self.panels, bands) * self.width)
@@ -154,7 +160,7 @@ class _Layout:
         products = (tiles + 2) * weights * (0.6 if filters > LANES else 0.75)
         moves = tiles * (self.planes * (_whole(task.channels) + LANES // 2) + filters + LANES // 2)
         moves += weights * (ceil_div(tiles, _STREAMED_BLOCK) if self.streams else 1)
-        return self.points * (products + 3.5 * moves) / LANES + 20_000
+        return ceil_div(task.groups, squads) * self.points * (products + 3.5 * moves) / LANES + 20_000
 
     def mover(self, role: str, leaves: bool, entries: np.ndarray, *steps: int) -> np.ndarray:
         """`entries` is (an image's tiles, planes, 5): the offset of a tile's corner, and its bounds.
@@ -174,7 +180,7 @@ class _Layout:
         else:
             channels, (deep, high, wide) = self.task.filters, (w.outputs for w in (depth, *self.windows))
             rows, columns = (_inside(at, shape[0], w.dilation, w.outputs) for w, at, shape in axes)
-        rows, columns = rows[:, :, None, None], columns[:, :, None]
+        rows, columns, channels = rows[:, :, None, None], columns[:, :, None], channels * self.task.groups
         offsets = ((planes * high + rows[0]) * wide + columns[0]) * channels
         bounds = rows[1], rows[2] * ((planes >= 0) & (planes < deep)), columns[1], columns[2]
         entries = np.stack(np.broadcast_arrays(offsets, *bounds), -1).reshape(-1, planes.shape[-1], 5)
@@ -196,8 +202,13 @@ class _Layout:
         """(parts, run(source, target, weights, bias))"""
         channels, filters, width, points = self.task.channels, self.task.filters, self.width, self.points
         most_parts = ceil_div(self.tiles, ROW_MULTIPLE // 2)
-        splits = [(min(threads // bands, most_parts), bands) for bands in range(1, min(threads, self.panels) + 1)]
-        parts, bands = min(splits, key=lambda split: self.cost(*split))
+        groups = self.task.groups
+        splits = [
+            (squads, min(threads // squads // bands, most_parts), bands)
+            for squads in range(1, min(threads, groups) + 1)
+            for bands in range(1, min(threads // squads, self.panels) + 1)
+        ]
+        squads, parts, bands = min(splits, key=lambda split: self.cost(*split))
         tiles, source_tile = ceil_div(self.tiles, parts), _staggered(channels) if channels > 64 else _whole(channels)
         if self.streams:
             block, chunk = ceil_div(tiles, ceil_div(tiles, _STREAMED_BLOCK)), _GRADIENT_CHUNK if correlates else _CHUNK
@@ -209,19 +220,19 @@ class _Layout:
         plan = (
             self.image_mover("source", False, source_tile, source_step),
             self.image_mover("target", not correlates, width, target_step),
-            self.weight_mover(correlates, filters if correlates else width, weight_step),
+            self.weight_mover(correlates, groups * filters if correlates else width, weight_step),
             np.outer(np.arange(chunk), (1, width)) if correlates else np.outer(np.arange(block), (source_tile, width)),
             np.outer(np.arange(self.planes), (source_step, weight_step)) * points,
-            self.tiles, block, parts, bands, channels, chunk, filters, width, self.planes, points,
+            groups, squads, self.tiles, block, parts, bands, channels, chunk, filters, width, self.planes, points,
             int(self.streams), int(correlates),
         )  # fmt: skip
-        room = parts * bands, points * (self.planes * (source_step + weight_step) + target_step)
+        room = squads * parts * bands, points * (self.planes * (source_step + weight_step) + target_step)
         run, cycles = _take_through[FLOAT32], int(self.cost())
-        return parts, lambda *operands: run(parts * bands, cycles, empty(room, FLOAT32), *operands, *plan)
+        return parts, lambda *operands: run(room[0], cycles, empty(room, FLOAT32), *operands, *plan)
 
 
 def _layouts(task: Task) -> Iterator[_Layout]:
-    if _ENABLED and task.dtype == FLOAT32 and task.groups == 1 and all(w.stride == 1 for w in task.windows):
+    if _ENABLED and task.dtype == FLOAT32 and all(w.stride == 1 for w in task.windows):
         taps = [window.taps for window in (_POINT, *task.windows)[-2:]]
         if max(taps) > 1:
             for sides in itertools.product(*[_TILE_SIDES.get(count, ()) for count in taps]):
@@ -243,7 +254,7 @@ def correlator(task: Task, threads: int) -> Correlator:
     parts, add_up = min(_layouts(task), key=_Layout.cost).runner(threads, True)
 
     def run(x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        sums = empty((parts, task.channels * task.taps, task.filters), FLOAT32)
+        sums = empty((parts, task.channels * task.taps, task.groups * task.filters), FLOAT32)
         add_up(x, gradient, sums, None)
         return summed_shares(sums)
 
