@@ -1,0 +1,5 @@
+"""Event files for TensorBoard."""
+
+from distnn.utils.tensorboard.writer import SummaryWriter
+
+__all__ = ["SummaryWriter"]
