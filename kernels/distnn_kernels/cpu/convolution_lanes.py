@@ -113,8 +113,10 @@ def _sweeper(
 ) -> tuple[int, Callable[..., None]]:
     """(the number of slabs of all chunks, run(items, target, source, weights, bias, shares))"""
     images, slabs, regions, pairs = tables
-    plan = (slabs, regions, pairs, len(slabs), images, task.batch, task.source_image, task.target_image)
-    plan += (columns, filters, filter_size)
+    plan = (
+        slabs, regions, pairs, len(slabs), images, task.batch, task.source_image, task.target_image,
+        columns, filters, filter_size,
+    )  # fmt: skip
     sweep, cycles = _sweep[task.dtype], task.meetings * filters * ceil_div(columns, tile_lanes(task.dtype))
     return ceil_div(task.batch, images) * len(slabs), lambda items, *operands: sweep(items, cycles, *operands, *plan)
 

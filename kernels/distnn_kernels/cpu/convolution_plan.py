@@ -165,7 +165,7 @@ def _tap_groups(reached: Sequence[range], start: int, stop: int) -> tuple[tuple[
 def plan_taps(task: Task, width: int) -> Tables:
     """Rows are (tap, channel) and blocks are lines of pixels: the weight gradient.
 
-    The output's gradient is packed as (batch, pixels, width); the target is (channels of a group, taps, all filters).
+    A slab of the output's gradient is packed as (pixels, width); the target is (channels, taps, all filters).
     """
     windows, _, batch, groups, channels, filters, dtype = task
     space = task.target_space

@@ -1,4 +1,4 @@
-"""What a convolution has to do, in the form in which its methods plan for it; and the packing that they share."""
+"""What a convolution has to do, in the form in which its methods plan for it; and the packing of its weights."""
 
 from collections.abc import Callable
 from math import prod
@@ -124,11 +124,3 @@ def weight_packer(task: Task, width: int, taps_first: bool = True) -> Callable[[
         return _packer(task, width, channels // step, step * taps, source_steps, [0, step * taps * width, width])
     target_steps = [(taps - 1) * tap, sheet, -tap] if task.transposed else [0, sheet, tap]
     return _packer(task, width, channels, taps, [group, channel, 1, column], target_steps)
-
-
-def gradient_packer(task: Task, width: int) -> Callable[[np.ndarray], np.ndarray]:
-    """Packs a channels-last target as (groups, panels, batch, pixels, width), padded with zeros."""
-    if task.groups == 1 and task.filters == width:
-        return lambda gradient: gradient
-    pixels, source_steps = prod(task.target_space), [task.filters, task.target_image, task.groups * task.filters, 1]
-    return _packer(task, width, task.batch, pixels, source_steps, [0, pixels * width, width])

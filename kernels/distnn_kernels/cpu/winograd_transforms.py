@@ -76,7 +76,7 @@ class _Tile(NamedTuple):
     ahead: Value  # how far on in the image the tile lies that is fetched into the cache meanwhile
     bias: Value
     adds: Value  # to what the image holds
-    count: Value | None  # of the image's lanes, unless all; points always have whole vectors
+    lanes: Value | None  # of the image's lanes, unless all; points always have whole vectors
 
     def pixel(self, row: Value, column: int) -> Pointer:
         place = self.image + row * self.row_step + self.column_step * column
@@ -94,21 +94,21 @@ def _enter(tile: _Tile, down: np.ndarray, across: np.ndarray) -> None:
         with when(tile.has(0, row)):
             for column, pixel in enumerate(pixels):
                 with when(tile.has(1, column)):
-                    pixel.set(tile.pixel(row, column).load(LANES, tile.count))
+                    pixel.set(tile.pixel(row, column).load(LANES, tile.lanes))
         for column, vector in enumerate(_product(across, [pixel.get() for pixel in pixels])):
             (tile.halfway + (row * width + column) * LANES).store(vector)
-    with loop(tile.row_step.constant(width)) as column:
-        vectors = [(tile.halfway + (column + row * width) * LANES).load(LANES) for row in range(down.shape[1])]
-        for row, vector in enumerate(_product(down, vectors)):
-            (tile.points + (column + row * width) * tile.point_step).store(vector)
+    with loop(tile.row_step.constant(width)) as line:
+        vectors = [(tile.halfway + (line + index * width) * LANES).load(LANES) for index in range(down.shape[1])]
+        for index, vector in enumerate(_product(down, vectors)):
+            (tile.points + (line + index * width) * tile.point_step).store(vector)
 
 
 def _leave(tile: _Tile, down: np.ndarray, across: np.ndarray) -> None:
     width = len(across)
-    with loop(tile.row_step.constant(width)) as column:
-        vectors = [(tile.points + (column + row * width) * tile.point_step).load(LANES) for row in range(len(down))]
-        for row, vector in enumerate(_product(down.T, vectors)):
-            (tile.halfway + (column + row * width) * LANES).store(vector)
+    with loop(tile.row_step.constant(width)) as line:
+        vectors = [(tile.points + (line + index * width) * tile.point_step).load(LANES) for index in range(len(down))]
+        for index, vector in enumerate(_product(down.T, vectors)):
+            (tile.halfway + (line + index * width) * LANES).store(vector)
     with loop(tile.bounds[1], tile.bounds[0]) as row:
         vectors = [(tile.halfway + (row * width + column) * LANES).load(LANES) for column in range(width)]
         for column, vector in enumerate(_product(across.T, vectors)):
@@ -118,8 +118,8 @@ def _leave(tile: _Tile, down: np.ndarray, across: np.ndarray) -> None:
                     Variable(vector + tile.bias),
                 )
                 with when(tile.adds != 0):
-                    total.set(total.get() + place.load(LANES, tile.count))
-                place.store(total.get(), tile.count)
+                    total.set(total.get() + place.load(LANES, tile.lanes))
+                place.store(total.get(), tile.lanes)
 
 
 @functools.cache
@@ -147,7 +147,7 @@ def transform_address(role: str, shapes: tuple[tuple[int, int], ...], leaves: bo
             )  # fmt: skip
             with either(left >= LANES) as (whole, ragged):
                 with whole:
-                    move(tile._replace(count=None), down, across)
+                    move(tile._replace(lanes=None), down, across)
                 with ragged:
                     move(tile, down, across)
 

@@ -45,9 +45,9 @@ def _taps(sampling: Sampling, axes: int, coordinates: Pointer, sizes: Pointer, s
         step = step * size
     taps = []
     for combination in itertools.product(*per_axis):
-        offsets, weights, slopes = zip(*combination)
+        offsets, weights, rates = zip(*combination)
         slopes = [
-            functools.reduce(operator.mul, weights[:axis] + weights[axis + 1 :], slopes[axis]) for axis in range(axes)
+            functools.reduce(operator.mul, weights[:axis] + weights[axis + 1 :], rates[axis]) for axis in range(axes)
         ]
         taps.append(_Tap(functools.reduce(operator.add, offsets), functools.reduce(operator.mul, weights), slopes))
     return taps
