@@ -83,7 +83,10 @@ def _backward_method(
     create_graph: bool = False,
     inputs: Tensors | None = None,
 ) -> None:
-    backward(self, gradient, retain_graph, create_graph, inputs)
+    if inputs is None:
+        run_backward([_root(0, self, gradient)], create_graph if retain_graph is None else retain_graph, create_graph)
+    else:
+        backward(self, gradient, retain_graph, create_graph, inputs)
 
 
 def grad(

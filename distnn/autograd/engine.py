@@ -91,23 +91,31 @@ def run_region(roots: Sequence[tuple[Node, Tensor]], oldest: int, wanted: Sequen
     return [reached.get(node) for node in wanted]
 
 
-def nodes_behind(roots: Collection[Node], oldest: int) -> tuple[list[Node], dict[Node, Node]]:
-    """(inner nodes back to sequence number `oldest`, newest first; for each leaf, the last of them to feed it)"""
-    inner = [node for node in roots if not node.is_leaf and node.sequence >= oldest]
-    seen = set(inner)
-    last_feeder: dict[Node, Node] = {}
+def nodes_behind(roots: Collection[Node], oldest: int) -> tuple[list[Node], dict[Node, Node | None]]:
+    """(inner nodes back to sequence number `oldest`, newest first; for each watched leaf, the last of them to feed it)
+
+    A leaf is watched if hooks or a sink must see its gradient whole. Any other adds up the parts as they come.
+    """
+    inner, seen = [], set(roots)
+    watched: dict[Node, Any] = {}
+    for node in roots:
+        if node.is_leaf:
+            watched[node] = None
+        elif node.sequence >= oldest:
+            inner.append(node)
     for node in inner:
         for parent in node.parents:
             if parent is None:
                 continue
-            if parent.is_leaf:
-                if last_feeder.setdefault(parent, node).sequence > node.sequence:
-                    last_feeder[parent] = node
-            elif parent not in seen and parent.sequence >= oldest:
-                seen.add(parent)
-                inner.append(parent)
+            if not parent.is_leaf:
+                if parent not in seen and parent.sequence >= oldest:
+                    seen.add(parent)
+                    inner.append(parent)
+            elif parent.hooks or parent.sink or parent.after_hooks or parent in seen:
+                last = watched.get(parent)
+                watched[parent] = node if last is None or node.sequence < last.sequence else last
     inner.sort(key=_by_sequence, reverse=True)  # a node is always newer than its parents
-    return inner, last_feeder
+    return inner, watched
 
 
 def _propagate(
@@ -126,52 +134,56 @@ def _propagate(
             grad._storage.held = True
             grad = _conform(grad, node)
         pending[node] = _add(pending[node], grad) if node in pending else grad
-    inner, last_feeder = nodes_behind(pending, oldest)
+    inner, watched = nodes_behind(pending, oldest)
     useful = None
     if wanted is not None:
         useful = set(wanted)
         useful.update(node for node in reversed(inner) if not useful.isdisjoint(node.parents))
+        watched = {leaf: last for leaf, last in watched.items() if leaf in useful and delivers}
         if deferred is not None:
             deferred += [(node, pending.pop(node), None) for node in list(pending) if node not in useful]
-    if capture is None:
-        factor = 1.0
-        for leaf in (*last_feeder, *pending):
-            if leaf.sink is not None and (useful is None or leaf in useful):
-                own = leaf.sink.begin()
-                factor = factor if own == 1 else own
-        if factor != 1 and _running.depth == 1:  # a pass within a pass starts from gradients that are scaled already
-            pending = {node: grad * factor for node, grad in pending.items()}
+    if watched and capture is None:
+        _begin_sinks(watched, pending)
 
     for node in inner:
         grad = pending.pop(node, None)
-        parents: Any = node.parents
         if grad is not None:
             if node.hooks or node.retainer or capture:
                 grad = deliver(node, grad, capture)
-            needs = parents if useful is None else [parent if parent in useful else None for parent in parents]
-            is_finished = True
-            if deferred is not None and any(
-                later := [None if need else parent for need, parent in zip(needs, parents)]
-            ):
-                is_finished = False
-                deferred.append((node, grad, later))
-                for part in grad.values() if type(grad) is dict else (grad,):
-                    part._storage.held = True
+            needs, is_kept = node.parents, retain_graph
+            if useful is not None:
+                needs = [parent if parent in useful else None for parent in needs]
+                is_kept = (deferred is not None and _defer(node, grad, needs, deferred)) or is_kept
             if useful is None or any(needs):
-                grads = anomaly.run_checked(node, grad, needs) if anomaly.enabled else node.run(grad, needs)
-                del grad
-                _distribute(grads, needs, pending)
-                del grads
-                if is_finished and not retain_graph:
+                # Rebinding the name frees the node's own gradient before its parents' are added up.
+                grad = anomaly.run_checked(node, grad, needs) if anomaly.enabled else node.run(grad, needs)
+                _distribute(grad, needs, pending, None if capture else watched)
+                if not is_kept:
                     node.release()
-        if delivers:
-            for parent in parents:
-                if last_feeder.get(parent) is node and parent in pending and (useful is None or parent in useful):
-                    deliver(parent, pending.pop(parent), capture)
-    for node, grad in pending.items() if delivers else ():  # leaves that are themselves roots
+        for parent in node.parents if watched else ():
+            if parent in pending and watched.get(parent) is node:
+                deliver(parent, pending.pop(parent), capture)
+    for node, grad in pending.items() if delivers else ():
         if useful is None or node in useful:
             deliver(node, grad, capture)
     return pending
+
+
+def _begin_sinks(leaves: Collection[Node], pending: dict[Node, Any]) -> None:
+    factors = [leaf.sink.begin() for leaf in leaves if leaf.sink is not None]
+    factor = next((factor for factor in factors if factor != 1), 1)
+    if factor != 1 and _running.depth == 1:  # a pass within a pass starts from gradients that are scaled already
+        pending.update({node: grad * factor for node, grad in pending.items()})
+
+
+def _defer(node: Node, grad: Any, needs: Sequence[Any], deferred: list[Any]) -> bool:
+    """Note the node's gradients that are not needed now, if it has any."""
+    later = [None if need else parent for need, parent in zip(needs, node.parents)]
+    if any(later):
+        deferred.append((node, grad, later))
+        for part in grad.values() if type(grad) is dict else (grad,):
+            part._storage.held = True
+    return any(later)
 
 
 def deliver(node: Node, grad: Tensor, capture: Callable[[Node, Tensor], None] | None = None) -> Tensor:
@@ -185,20 +197,25 @@ def deliver(node: Node, grad: Tensor, capture: Callable[[Node, Tensor], None] | 
     return grad
 
 
-def _distribute(grads: Sequence[Any], parents: Sequence[Node | None], pending: dict[Node, Any]) -> None:
+def _distribute(grads: Sequence[Any], parents: Sequence[Any], pending: dict[Node, Any], watched: Any) -> None:
+    """Leaves that are not `watched` take their gradients at once, unless that is None."""
     arriving, storages = [], set()
     for parent, grad in zip(parents, grads):
-        if parent is None or grad is None:
-            continue
-        if parent.shape is not None:
-            if grad._array.shape != parent.shape or grad._array.dtype != parent.dtype:
-                grad = _conform(grad, parent)
-            if grad._storage in storages:
-                grad._storage.held = True
-            storages.add(grad._storage)
-        arriving.append((parent, grad))
+        if parent is not None and grad is not None:
+            if parent.shape is not None:
+                array = grad._array
+                if array.shape != parent.shape or array.dtype is not parent.dtype:
+                    grad = _conform(grad, parent)
+                storage = grad._storage
+                if storage in storages:
+                    storage.held = True
+                storages.add(storage)
+            arriving.append((parent, grad))
     for parent, grad in arriving:
-        pending[parent] = _add(pending[parent], grad) if parent in pending else grad
+        if not parent.is_leaf or watched is None or parent in watched:
+            pending[parent] = _add(pending[parent], grad) if parent in pending else grad
+        elif (tensor := parent.retainer()) is not None and tensor._node is parent:
+            add_to_grad(tensor, grad)
 
 
 def _conform(grad: Tensor, node: Node) -> Tensor:

@@ -68,6 +68,7 @@ class Node:
     dtype: Any
     is_leaf = False
     sink: Any = None  # see `Leaf`
+    after_hooks: Any = None
 
     def __init__(self, backward: Any, parents: Sequence["Node | None"], saved: Sequence[Any], array: Any) -> None:
         self.backward, self.parents, self.sequence = backward, parents, next_sequence()
@@ -83,7 +84,10 @@ class Node:
         saved = self.saved
         if saved is None:
             raise self.freed()
-        return self.backward(grad, needs, *[item.unpack(self) if type(item) is Saved else item for item in saved])
+        arguments = []
+        for item in saved:
+            arguments.append(item.unpack(self) if type(item) is Saved else item)
+        return self.backward(grad, needs, *arguments)
 
     def release(self) -> None:
         """Free the saved tensors. A node that has none can run again."""
