@@ -3,10 +3,12 @@
 import argparse
 import collections
 import errno
+import gc
 import io
 import os
 import pickle
 import resource
+import weakref
 import zipfile
 
 import numpy as np
@@ -237,6 +239,15 @@ def test_saving_keeps_links_and_permissions(suffix, tmp_path):
     assert link.is_symlink() and real.stat().st_mode & 0o777 == 0o640 and distnn.load(real)["x"] == 1
     with pytest.raises(RuntimeError, match=r"Parent directory .*absent does not exist"):
         distnn.save({}, tmp_path / "absent" / real.name)
+
+
+def test_loaded_memory_is_freed_without_the_cycle_collector():
+    gc.disable()
+    try:
+        storage = weakref.ref(crossed(distnn, distnn, distnn.ones(2))._storage)
+        assert storage() is None
+    finally:
+        gc.enable()
 
 
 def test_saving_to_a_pipe():

@@ -15,6 +15,7 @@ from distnn.serialization.safetensors_files import SUFFIX, read_safetensors, wri
 from distnn.serialization.unpickler import Unpickler
 
 File = str | os.PathLike[str] | IO[bytes]
+_BUFFER_BYTES = 1 << 18
 
 
 def _name_of(f: Any, method: str) -> str:
@@ -50,7 +51,7 @@ def save(
         if is_safetensors:
             write_safetensors(obj, target)
         else:
-            stream = stack.enter_context(target.open("wb")) if isinstance(target, Path) else target
+            stream = stack.enter_context(target.open("wb", _BUFFER_BYTES)) if isinstance(target, Path) else target
             archive.write_archive(obj, stream, pickle_protocol)
 
 

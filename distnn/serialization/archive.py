@@ -4,6 +4,7 @@ import io
 import mmap
 import struct
 import sys
+import types
 import zipfile
 import zlib
 from typing import IO, Any
@@ -25,7 +26,9 @@ _CHUNK_BYTES = 1 << 20  # a chunk is still in the cache when it is written, afte
 
 def write_archive(obj: Any, stream: IO[bytes], protocol: int) -> None:
     data, storages = pickled(obj, protocol)
-    with zipfile.ZipFile(stream, "w") as archive:
+    # Unable to seek, zipfile puts each checksum after its record, as PyTorch does, and so saves a flush a record.
+    sink: Any = types.SimpleNamespace(write=stream.write, flush=getattr(stream, "flush", lambda: None))
+    with zipfile.ZipFile(sink, "w") as archive:
         _write_record(archive, "data.pkl", memoryview(data))
         _write_record(archive, "byteorder", memoryview(sys.byteorder.encode()))
         for number, storage in enumerate(storages):

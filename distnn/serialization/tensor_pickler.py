@@ -1,7 +1,9 @@
 """Pickles objects as PyTorch does: tensors refer to storages, which the archive holds separately."""
 
 import codecs
+import functools
 import io
+import mmap
 import pickle
 import struct
 from collections import OrderedDict
@@ -36,6 +38,7 @@ def _text(text: str) -> bytes:
     return pickle.BINUNICODE + struct.pack("<I", len(text)) + text.encode("ascii")
 
 
+@functools.lru_cache(1024)
 def _integer(number: int) -> bytes:
     if number < 256:
         return pickle.BININT1 + bytes([number])
@@ -109,7 +112,8 @@ class _TensorPickler(pickle._Pickler):
     def _arguments(self, tensor: Tensor, requires_grad: bool) -> bytes:
         """(storage, offset, sizes, strides, requires_grad, hooks)"""
         device, array = tensor._device, tensor._exposed()
-        memory, offset = device.kernels.memory_of(array) if array.size else (array.reshape(-1), 0)
+        is_whole = array.flags.c_contiguous and (array.base is None or isinstance(array.base, mmap.mmap))
+        memory, offset = (array.reshape(-1), 0) if is_whole or not array.size else device.kernels.memory_of(array)
         place = device.name, device.kernels.address(memory), memory.size, memory.dtype
         number = self._numbers.setdefault(place if array.size else (len(self.storages),), len(self.storages))
         if number == len(self.storages):

@@ -1,5 +1,6 @@
 """Rebuilds the tensors of PyTorch's pickles, inside the bounds of their storages."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -90,6 +91,13 @@ def _rebuild_parameter(data: Any, requires_grad: Any, hooks: Any, attributes: An
     return _with_attributes(Parameter(data, bool(requires_grad)), attributes)
 
 
+def _rebuild_subclass(admitted: list[Any], rebuild: Any, kind: Any, arguments: Any, attributes: Any) -> Tensor:
+    is_class = any(kind is known for known in (Tensor, Parameter, *admitted)) and issubclass(kind, Tensor)
+    require(is_class and rebuild in (_rebuild_tensor, _rebuild_typed_tensor), "a tensor's class is not admitted")
+    tensor = rebuild(*arguments)
+    return _with_attributes(leaf_of_type(kind, tensor, tensor.requires_grad), attributes)
+
+
 def _device(name: Any, index: Any = None) -> devices.device:
     require(type(name) is str and (index is None or type(index) is int), "a device has no name")
     return devices.device(name, index)
@@ -111,7 +119,7 @@ class TensorUnpickler(Unpickler):
             "torch._utils._rebuild_tensor_v3": _rebuild_typed_tensor,
             torch_names.REBUILD_PARAMETER: _rebuild_parameter,
             torch_names.REBUILD_PARAMETER_WITH_STATE: _rebuild_parameter,
-            torch_names.REBUILD_SUBCLASS: self._rebuild_subclass,
+            torch_names.REBUILD_SUBCLASS: functools.partial(_rebuild_subclass, list(self.admitted.values())),
         }
 
     def persistent_load(self, identity: Any) -> Tensor:
@@ -127,9 +135,3 @@ class TensorUnpickler(Unpickler):
             return storage.new_empty(0, dtype=kind.dtype)
         require(storage.dtype is kind.dtype, "it uses one storage as two types")
         return storage
-
-    def _rebuild_subclass(self, rebuild: Any, kind: Any, arguments: Any, attributes: Any) -> Tensor:
-        is_class = kind is Tensor or kind is Parameter or (self.is_admitted(kind) and issubclass(kind, Tensor))
-        require(is_class and rebuild in (_rebuild_tensor, _rebuild_typed_tensor), "a tensor's class is not admitted")
-        tensor = rebuild(*arguments)
-        return _with_attributes(leaf_of_type(kind, tensor, tensor.requires_grad), attributes)

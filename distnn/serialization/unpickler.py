@@ -33,18 +33,18 @@ class Unpickler:
         self.constructors = dict(plain_values.CONSTRUCTORS)
         self.functions = dict(plain_values.FUNCTIONS)
         self._encoding, self._errors = encoding, errors
-        self._admitted = admitted_by_name()
+        self.admitted = admitted_by_name()
 
     def persistent_load(self, identity: Any) -> Any:
         raise UnreadableFileError("it refers to data outside itself")
 
     def is_admitted(self, value: Any) -> bool:
-        return any(value is other for other in self._admitted.values())
+        return any(value is other for other in self.admitted.values())
 
     def load(self, stream: io.BytesIO) -> Any:
         """The next pickle. A stream in memory, unlike a file, allocates no more for a read than it holds."""
-        self._names = self._admitted | self.classes | self.functions
-        trusted = (*self._admitted.values(), *self.functions.values())
+        self._names = self.admitted | self.classes | self.functions
+        trusted = (*self.admitted.values(), *self.functions.values())
         self._callables = {id(function): function for function in trusted}
         self._callables |= {id(kind): constructor for kind, constructor in self.constructors.items()}
         self._allowance = _COPYING_ALLOWANCE * len(stream.getvalue())
