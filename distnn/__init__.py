@@ -50,8 +50,11 @@ newaxis = None
 
 if typing.TYPE_CHECKING:
     from distnn import accelerator, amp, backends, cuda, distributed, linalg, nn, optim, parallel, random, utils
+    from distnn.checkpointing import Checkpointer
 
 
 def __getattr__(name: str) -> typing.Any:
     """Sub-packages load on first use, so that `import distnn` alone reaches all of them."""
+    if name == "Checkpointer":
+        return submodule(__name__, "checkpointing").Checkpointer
     return submodule(__name__, name)
