@@ -3,6 +3,7 @@
 import collections
 import struct
 import threading
+import zlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -12,7 +13,8 @@ from distnn.distributed.errors import DistError
 from distnn.distributed.liveness import Liveness
 from distnn.distributed.waiting import SLICE_SECONDS, Wait
 
-_HEADER = struct.Struct("<qqqq")  # source, how many messages it has sent here before, channel, tag; then a label
+# An envelope: a checksum of the rest, the source, how many messages it has sent here before, channel, tag, and a label.
+_HEADER = struct.Struct("<Iqqqq")
 
 
 class Transport(Protocol):
@@ -57,7 +59,8 @@ class Mailbox:
         """`array` is flat and contiguous. It is copied, so this never waits for the peer."""
         rank, sent = self.liveness.rank, self.liveness.sent
         with self._sending:
-            envelope = _HEADER.pack(rank, sent[peer], channel, tag) + label.encode()
+            checked = _HEADER.pack(0, rank, sent[peer], channel, tag)[4:] + label.encode()
+            envelope = zlib.crc32(checked).to_bytes(4, "little") + checked
             if peer == rank:
                 self._deliver(envelope, array.view(np.uint8).copy())
             else:
@@ -77,9 +80,9 @@ class Mailbox:
         received = self.liveness.received
         if len(envelope) < _HEADER.size:
             return
-        source, number, channel, tag = _HEADER.unpack_from(envelope)
-        if not 0 <= source < len(received) or number < received[source]:
-            return
+        check, source, number, channel, tag = _HEADER.unpack_from(envelope)
+        if not 0 <= source < len(received) or number < received[source] or check != zlib.crc32(envelope[4:]):
+            return  # malformed
         if number > received[source]:
             raise DistError(f"the connection from rank {source} to rank {self.liveness.rank} broke, and lost data")
         message, key = Message(source, envelope[_HEADER.size :].decode(errors="replace"), payload), (channel, tag)

@@ -3,9 +3,12 @@
 import collections
 import json
 import os
+import re
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,6 +36,13 @@ def _chunks(flat: np.ndarray) -> list[np.ndarray]:
     return [flat[start : start + step] for start in range(0, flat.size, step)]
 
 
+def _unlink_segments() -> None:
+    """MPICH removes its shared memory's files only on an orderly end. Once all ranks have mapped them, they can go."""
+    if sys.platform == "linux":
+        for path in set(re.findall(r"/dev/shm/mpich_shm_\w+$", Path("/proc/self/maps").read_text(), re.MULTILINE)):
+            Path(path).unlink(missing_ok=True)
+
+
 class MpiMeeting:
     def __init__(self, place: Place, limit: float) -> None:
         world = MPI.COMM_WORLD
@@ -53,6 +63,7 @@ class MpiMeeting:
             time.sleep(_NAP_SECONDS)
         texts = np.empty((world.size, longest[0]), np.uint8)
         world.Allgather(text.ljust(longest[0]), texts)
+        _unlink_segments()
         return [json.loads(text.tobytes()) for text in texts]
 
     def close(self) -> None:

@@ -44,6 +44,10 @@ _job: Job | None = None
 _latest_job: Job | None = None  # it outlives its group, since an exception may follow a `finally` that destroys that
 _jobs_joined = 0
 
+_is_under_bare_mpiexec = protocol.mpi_variables().get("WORLD_SIZE", "1") != "1" and not protocol.supervisor
+if _is_under_bare_mpiexec and sys.excepthook is sys.__excepthook__:
+    sys.excepthook = failure.show_early_failure
+
 
 def is_available() -> bool:
     return True
@@ -88,8 +92,8 @@ def init_process_group(
     place = find_place(init_method, operator.index(rank), operator.index(world_size))
     usual = "mpi" if place.starter == "mpiexec" and is_mpi_available() else "zmq"
     backend = Backend(backend or os.environ.get(protocol.BACKEND) or usual)
-    if place.size > 1 and protocol.is_supervised():
-        protocol.tell_launcher(event="joining")
+    if place.size > 1 and protocol.supervisor:
+        protocol.supervisor({"event": "joining"})
     _jobs_joined += 1
     job = Job(place, backend, _jobs_joined, seconds(timeout))
     if _latest_job is None:
@@ -108,7 +112,7 @@ def init_process_group(
 
 
 def _install_hooks() -> None:
-    earlier = sys.excepthook
+    earlier = sys.__excepthook__ if sys.excepthook is failure.show_early_failure else sys.excepthook
 
     def excepthook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         job = _latest_job
@@ -116,8 +120,7 @@ def _install_hooks() -> None:
         if not is_rank or earlier is not sys.__excepthook__:
             earlier(kind, error, trace)
         if is_rank and job:
-            failure.show(job.place.rank, error, shares_output=bool(job.place.starter))
-            abandon(error)
+            abandon(job.place.rank, error, shares_output=bool(job.place.starter))
 
     def disown() -> None:
         for group in _job.groups if _job else ():
@@ -128,13 +131,11 @@ def _install_hooks() -> None:
     os.register_at_fork(after_in_child=disown)
 
 
-def abandon(error: BaseException) -> None:
+def abandon(rank: int, error: BaseException, shares_output: bool = False) -> None:
     """End the job, because `error` ends this rank."""
+    failure.show(rank, error, shares_output)
     _leave(error, is_fatal=True)
-    if "mpi4py.MPI" in sys.modules:
-        from mpi4py.run import set_abort_status
-
-        set_abort_status(1)  # MPI_Finalize would wait for the other ranks
+    failure.abort_mpi_at_exit()
 
 
 def _leave(error: BaseException | None, is_fatal: bool) -> None:

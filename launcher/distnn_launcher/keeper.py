@@ -14,12 +14,13 @@ import sys
 import time
 
 from distnn_launcher.plan import rank_environment
-from distnn_launcher.processes import EXITED, Event, Processes
+from distnn_launcher.processes import EXITED, STARTED, Event, Processes
 from distnn_launcher.protocol import mpi_variables
+from distnn_launcher.verdict import shell_status
 
 RECORD = re.compile(rb"\x1f(\d+) (\d) (\S*) *\n")
 _RECORD_BYTES, _DATA_BYTES = 512, 360
-_LAST_WORDS_SECONDS = 0.3  # once a keeper has failed, mpiexec kills the others
+_LINGER_SECONDS = 3  # once a keeper has failed, mpiexec kills the others, so the launcher gets to act first
 
 
 def _send(event: Event) -> None:
@@ -34,20 +35,28 @@ def main(settings: str, *command: str) -> int:
         sys.exit("distnn: this mpiexec is neither Open MPI's nor Hydra (MPICH, Intel MPI, MVAPICH)")
     rank, size, local_rank, local_size = map(int, place.values())
     node = bisect.bisect_right(list(itertools.accumulate(counts)), rank)
-    child, status = Processes(), 0
+    child, status, signals = Processes(), 0, []
+
+    def forward(number: int, frame: object) -> None:
+        signals.append(number)
+        child.signal(number)
+        child.signal(signal.SIGCONT)
+
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, lambda number, frame: child.signal(number))
+        signal.signal(number, forward)
     environment = rank_environment(job, rank, size, local_rank, local_size, node)
     child.start(rank, command, environment, has_input=rank == 0, columns=0 if rank else columns)
+    _send(Event(rank, STARTED, b"%d" % child.running[rank].pid))
     while child.running:
         for event in child.poll(0.02):
             _send(event)
             status = int(event.data) if event.kind == EXITED else status
     for event in child.close():
         _send(event)
-    if status:
-        time.sleep(_LAST_WORDS_SECONDS)
-    return 128 - status if status < 0 else status
+    deadline = time.monotonic() + _LINGER_SECONDS
+    while status and not {signal.SIGINT, signal.SIGTERM} & {*signals} and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return shell_status(status)
 
 
 if __name__ == "__main__":

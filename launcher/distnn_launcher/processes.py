@@ -14,7 +14,7 @@ import tty
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-OUT, ERR, EXITED, STOPPED, CONTINUED = range(5)
+OUT, ERR, STARTED, EXITED, STOPPED, CONTINUED = range(6)
 _SWEEP_SECONDS = 0.3
 
 # It outlives a parent that gets SIGKILL, and then ends the process groups that it was last told of.
@@ -28,7 +28,7 @@ kill -s TERM -- $groups; kill -s CONT -- $groups; sleep 0.5; kill -s KILL -- $gr
 class Event(NamedTuple):
     rank: int
     kind: int
-    data: bytes = b""  # output, or an exit status in decimal, which is negative for a signal
+    data: bytes = b""  # output; or in decimal a process id, or an exit status, which is negative for a signal
 
 
 def _terminal(columns: int) -> tuple[int, int]:
@@ -113,25 +113,25 @@ class Processes:
                 del self.running[rank]
                 events += [*self._drain(), Event(rank, EXITED, b"%d" % child.returncode)]
         # The number of a group that has emptied may come to be another program's.
-        self._set_groups({group for group in self._groups if _signal_group(group, 0)})
+        self._set_groups({group for group in self._groups if signal_group(group, 0)})
         return events
 
     def signal(self, number: int, spared: Collection[int] = ()) -> None:
         for rank, child in self.running.items():
             if rank not in spared:
-                _signal_group(child.pid, number)
+                signal_group(child.pid, number)
 
     def close(self) -> list[Event]:
         """End whatever is left. SIGTERM comes first, so that a resource tracker can remove its files."""
         events = []
         for group in self._groups:
-            _signal_group(group, signal.SIGTERM)
-            _signal_group(group, signal.SIGCONT)
+            signal_group(group, signal.SIGTERM)
+            signal_group(group, signal.SIGCONT)
         deadline = time.monotonic() + _SWEEP_SECONDS
         while self._groups and time.monotonic() < deadline:
             events += self.poll(0.005)
         for group in self._groups:
-            _signal_group(group, signal.SIGKILL)
+            signal_group(group, signal.SIGKILL)
         while self.running:
             events += self.poll(0.005)
         events += self._drain()
@@ -143,7 +143,7 @@ class Processes:
         return events
 
 
-def _signal_group(group: int, number: int) -> bool:
+def signal_group(group: int, number: int) -> bool:
     try:
         os.killpg(group, number)
     except (ProcessLookupError, PermissionError):

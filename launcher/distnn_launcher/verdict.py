@@ -1,15 +1,19 @@
 """Of all the ranks that fail, find the one that failed first, and for a reason of its own."""
 
+import math
 import signal
-from typing import NamedTuple
+import time
+from typing import Any, NamedTuple
 
+# Counted from the first failure: ranks that fail at the same moment get to say so, then SIGTERM, then the end.
+_TERMINATE_SECONDS, _KILL_SECONDS = 0.25, 0.8
 _HINTS: dict[int, str] = {signal.SIGKILL: " (which is also how the kernel ends a process when memory runs out)"}
 
 
 class Failure(NamedTuple):
     rank: int
     text: str
-    status: int = 1
+    status: int | None = None  # if the rank has exited without a report; negative for a signal
     culprit: int | None = None  # the rank that it only followed
 
     def summary(self) -> str:
@@ -19,16 +23,62 @@ class Failure(NamedTuple):
         return unindented[-1] if unindented else first
 
 
-def describe_exit(who: str, status: int) -> str:
-    """`status` is negative for a signal."""
-    if status >= 0:
-        return f"{who} exited with status {status}"
-    name = signal.Signals(-status).name if -status in signal.Signals.__members__.values() else f"signal {-status}"
-    return f"{who} was killed by {name}{_HINTS.get(-status, '')}"
+def signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"
 
 
-def first_cause(failures: list[Failure]) -> Failure:
-    """`failures` are in the order in which they were seen."""
-    own = [failure for failure in failures if failure.culprit is None]
-    blamed = [failure for failure in own if failure.rank == failures[0].culprit]
-    return (blamed or (own if failures[0].culprit is None else failures))[0]
+def shell_status(status: int) -> int:
+    return 128 - status if status < 0 else status
+
+
+class Verdict:
+    """Hears what happens to the ranks, and says when to end them and why."""
+
+    def __init__(self) -> None:
+        self.failures: list[Failure] = []  # in the order in which they were seen
+        self.is_terminating = False  # from then on, a rank that a signal ends has not failed
+        self._failed_at = math.inf
+        self._joined: set[int] = set()
+        self._exited: set[int] = set()
+
+    def fail(self, failure: Failure) -> None:
+        if all(failure.rank != other.rank for other in self.failures):
+            self.failures.append(failure)
+            self._failed_at = min(self._failed_at, time.monotonic())
+
+    def take_note(self, rank: int, note: dict[str, Any]) -> None:
+        if note["event"] == "joining":
+            self._joined.add(rank)
+            self._look_for_absentees()
+        else:
+            self.fail(Failure(rank, note["text"], culprit=note["culprit"]))
+
+    def take_exit(self, rank: int, status: int, last_words: str = "", who: str = "") -> None:
+        who = who or f"rank {rank}"
+        if status and not (self.is_terminating and status in (-signal.SIGTERM, -signal.SIGKILL)):
+            how = f"exited with status {status}" if status > 0 else f"was killed by {signal_name(-status)}"
+            text = f"{who} {how}{_HINTS.get(-status, '')}"
+            self.fail(Failure(rank, f"{text}:\n{last_words}" if last_words else text, status))
+        if rank >= 0:
+            self._exited.add(rank)
+            self._look_for_absentees()
+
+    def _look_for_absentees(self) -> None:
+        if self._joined and not self.failures and (absent := self._exited - self._joined):
+            rank, waiter = min(absent), min(self._joined)
+            self.fail(Failure(rank, f"rank {rank} has exited, but rank {waiter} waits for it in init_process_group", 0))
+
+    def cause(self) -> Failure:
+        first = self.failures[0]
+        own = [failure for failure in self.failures if failure.rank == first.culprit and failure.culprit is None]
+        return own[0] if own else first
+
+    def spared(self) -> set[int] | None:
+        """Once, when it is time for SIGTERM: the ranks to leave out, as they may be about to say what happened."""
+        if self.is_terminating or time.monotonic() < self._failed_at + _TERMINATE_SECONDS:
+            return None
+        self.is_terminating, cause = True, self.cause()
+        return {cause.rank if cause.culprit is None else cause.culprit} - self._exited
+
+    def is_time_up(self) -> bool:
+        return time.monotonic() > self._failed_at + _KILL_SECONDS
