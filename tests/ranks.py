@@ -30,7 +30,7 @@ import time
 from pathlib import Path
 
 LAUNCH = [sys.executable, "-m", "distnn_launcher", "launch"]
-PATIENCE = 240  # seconds; far more than any job needs, even with an empty compile cache
+PATIENCE = 120  # seconds; far more than any job needs, even with an empty compile cache
 PREAMBLE = """\
 import os, signal, sys, time
 import distnn

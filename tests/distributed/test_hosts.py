@@ -45,7 +45,8 @@ def sums(text):
 def test_a_cut_link_is_named(tmp_path, namespaces, backend):
     path = write_script(tmp_path, ADD_UP + "while True:\n    dist.all_reduce(tensor.fill_(1))")
     options = ["--backend", backend, "--hosts", "host0,host1", "--timeout", 2]
-    with Job([*namespaces, *LAUNCH, *options, path], SETTING) as job:
+    over_the_link = {"UCX_TLS": "tcp,self", "FI_PROVIDER": "tcp"}  # or MPICH finds that the hosts share memory
+    with Job([*namespaces, *LAUNCH, *options, path], SETTING | over_the_link) as job:
         job.wait_for("sum", 2)
         enter = ["nsenter", f"--net=/proc/{job.process.pid}/ns/net"]
         assert run([*enter, "ip", "link", "set", "host1", "down"], SETTING).status == 0

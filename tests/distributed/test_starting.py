@@ -105,7 +105,7 @@ if __name__ == "__main__":
         "ProcessRaisedException 1  ZeroDivisionError: division by zero",
         "ProcessExitedException 1 -9 rank 1 was killed by SIGKILL.*",
         "ProcessExitedException 1 3 rank 1 exited with status 3",
-        "ProcessExitedException 1 0 rank 1 has exited\n$",
+        "ProcessExitedException 1 0 rank 1 called sys.exit",
     ]
     assert job.status == 0 and re.search("\n".join(expected), job.text), job.text
 
