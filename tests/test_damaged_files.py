@@ -103,6 +103,7 @@ BAD_FILES = {
     "far more data than it holds": archive(
         b"c_codecs\nencode\nq\x09" + value(("a" * 10**6,)) + b"q\x08" + b"h\x09h\x08R" * 1000 + b"."
     ),
+    "lacks a tuple where one is due": archive(value(range(10**12)) + b"Q."),
     "instruction INST": archive(b"(ibuiltins\nlist\n."),
 }
 

@@ -103,6 +103,7 @@ class Checkpointer:
         if self._is_preempted():
             if self._rank == 0:
                 print(f"distnn: stopping for SIGTERM; saved {folder}", file=sys.stderr)
+            self._preemption.is_requested = False
             raise SystemExit(EXIT_STATUS)
         return folder
 

@@ -48,10 +48,13 @@ def save(
     is_safetensors = _name_of(f, "write").lower().endswith(SUFFIX)
     with contextlib.ExitStack() as stack:
         target = stack.enter_context(replacing(f)) if isinstance(f, str | os.PathLike) else f
-        if is_safetensors:
+        if is_safetensors and isinstance(target, Path) and target.is_file():
             write_safetensors(obj, target)
+            return
+        stream = stack.enter_context(target.open("wb", _BUFFER_BYTES)) if isinstance(target, Path) else target
+        if is_safetensors:
+            write_safetensors(obj, stream)
         else:
-            stream = stack.enter_context(target.open("wb", _BUFFER_BYTES)) if isinstance(target, Path) else target
             archive.write_archive(obj, stream, pickle_protocol)
 
 

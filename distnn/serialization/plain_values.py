@@ -25,8 +25,16 @@ def checked_keys(keys: Iterable[Any]) -> Any:
     return keys
 
 
+def few(values: Any) -> Any:
+    """Unpacking anything else, such as a range, could take any amount of memory."""
+    require(
+        isinstance(values, tuple | list) and len(values) <= _LARGEST_KEY, "its pickle lacks a tuple where one is due"
+    )
+    return values
+
+
 def naturals(values: Any, what: str) -> tuple[int, ...]:
-    if not isinstance(values, tuple | list) or not all(type(value) is int and 0 <= value < 2**63 for value in values):
+    if not all(type(value) is int and 0 <= value < 2**63 for value in few(values)):
         raise UnreadableFileError(f"{what} must be whole numbers, none of them negative")
     return tuple(values)
 
@@ -38,7 +46,7 @@ def _members(items: Any) -> list[Any]:
 
 def _ordered_dict(pairs: Any = ()) -> OrderedDict[Any, Any]:
     require(type(pairs) in (list, tuple), f"an OrderedDict is made from a list, not from a {type(pairs).__name__}")
-    checked_keys(key for key, _ in pairs)
+    checked_keys(few(pair)[0] for pair in pairs)
     return OrderedDict(pairs)
 
 
@@ -84,13 +92,13 @@ def _blank_array(kind: Any, shape: Any, code: Any) -> np.ndarray:
 
 
 def _fill_array(array: Any, state: Any) -> None:
-    version, shape, dtype, is_fortran, data = state
+    version, shape, dtype, is_fortran, data = few(state)
     array.__setstate__((version, shape, dtype, is_fortran, _array_bytes(data, dtype, shape)))
 
 
 def _array_from_buffer(data: Any, dtype: Any, shape: Any, order: Any, axis_order: Any = None) -> np.ndarray:
     flat = np.frombuffer(_array_bytes(data, dtype, shape), dtype).copy()
-    return flat.reshape(shape, order=order) if axis_order is None else flat.reshape(shape).transpose(axis_order)
+    return flat.reshape(shape, order=order) if axis_order is None else flat.reshape(shape).transpose(few(axis_order))
 
 
 def _scalar(dtype: Any, data: Any) -> Any:
@@ -98,6 +106,7 @@ def _scalar(dtype: Any, data: Any) -> Any:
 
 
 def _set_attributes(mapping: Any, state: Any) -> None:
+    require(isinstance(state, dict), "an OrderedDict's attributes are not a dict")
     require(not any(hasattr(OrderedDict, name) for name in state), "it replaces a method of an OrderedDict")
     vars(mapping).update(state)
 

@@ -13,7 +13,7 @@ from distnn.nn.parameter import Parameter
 from distnn.ops.copying import leaf_of_type
 from distnn.serialization import torch_names
 from distnn.serialization.errors import UnreadableFileError, require
-from distnn.serialization.plain_values import naturals
+from distnn.serialization.plain_values import few, naturals
 from distnn.serialization.unpickler import Unpickler
 
 
@@ -55,7 +55,7 @@ def _rebuild_tensor(
 ) -> Tensor:
     require(type(storage) is Tensor and storage.ndim == 1 and storage.is_contiguous(), "a tensor has no storage")
     require(not notes, "it holds a lazily negated or conjugated tensor; save tensor.resolve_neg() instead")
-    require(len(shape) == len(strides), "a tensor's sizes and strides differ in number")
+    require(len(few(shape)) == len(few(strides)), "a tensor's sizes and strides differ in number")
     naturals((offset, *shape, *strides), "a tensor's offset, sizes and strides")
     memory, kernels = storage._array, storage._device.kernels
     if 0 in shape:
@@ -94,7 +94,7 @@ def _rebuild_parameter(data: Any, requires_grad: Any, hooks: Any, attributes: An
 def _rebuild_subclass(admitted: list[Any], rebuild: Any, kind: Any, arguments: Any, attributes: Any) -> Tensor:
     is_class = any(kind is known for known in (Tensor, Parameter, *admitted)) and issubclass(kind, Tensor)
     require(is_class and rebuild in (_rebuild_tensor, _rebuild_typed_tensor), "a tensor's class is not admitted")
-    tensor = rebuild(*arguments)
+    tensor = rebuild(*few(arguments))
     return _with_attributes(leaf_of_type(kind, tensor, tensor.requires_grad), attributes)
 
 
@@ -123,7 +123,7 @@ class TensorUnpickler(Unpickler):
         }
 
     def persistent_load(self, identity: Any) -> Tensor:
-        tag, kind, key, location, count, *view = identity
+        tag, kind, key, location, count, *view = few(identity)
         is_storage = tag == "storage" and type(kind) is _StorageType and type(key) is type(location) is str
         require(is_storage and not any(view), "it refers to something that is not a storage")
         if key not in self._storages:

@@ -120,7 +120,7 @@ class Unpickler:
         if id(kind) in self._callables and (kind in self.constructors or not self.is_admitted(kind)):
             return self._call(kind, arguments)
         require(self.is_admitted(kind), "it makes an object of a class that is not admitted")
-        made = kind.__new__(kind, *arguments, **keywords or {})
+        made = kind.__new__(kind, *plain_values.few(arguments), **keywords or {})
         self._unfinished[id(made)] = made
         return made
 
