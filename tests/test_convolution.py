@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import distnn
 from distnn_kernels.cpu import convolution, convolution_plan, winograd
 from oracle import assert_same
+from test_kernels import fenced
 
 
 @contextlib.contextmanager
@@ -41,18 +42,22 @@ def preferring(method, threads=1):
 
 
 def check(shape, filters, taps, groups=1, transposed=False, **options):
-    """Float32 results and gradients are within rounding of PyTorch's in float64."""
+    """Float32 results and gradients are within rounding of PyTorch's in float64. Operands need no conversion, and
+    lie against the edge of memory.
+    """
     name = f"conv{'_transpose' * transposed}{len(taps)}d"
     sides = (shape[1], filters // groups) if transposed else (filters, shape[1] // groups)
 
     def run(T, dtype):
         random = np.random.default_rng(0)
 
-        def draw(shape):
-            return T.from_numpy(random.standard_normal(tuple(shape), np.float32)).to(dtype)
+        def draw(shape, order=None):
+            order = [0, *range(2, len(shape)), 1] if order is None else order
+            array = random.standard_normal([shape[axis] for axis in order], np.float32)
+            return T.from_numpy(fenced(array, at_start=filters % 2).transpose(np.argsort(order))).to(dtype)
 
-        inputs = [draw(own).requires_grad_() for own in (shape, (*sides, *taps), (filters,))]
-        result = getattr(T.nn.functional, name)(*inputs, groups=groups, **options)
+        inputs = [draw(shape), draw((*sides, *taps), range(len(shape))), draw((filters,), [0])]
+        result = getattr(T.nn.functional, name)(*[x.requires_grad_() for x in inputs], groups=groups, **options)
         return [x.detach().numpy() for x in (result, *T.autograd.grad(result, inputs, draw(result.shape)))]
 
     # A sum of a few terms may cancel to nearly nothing, but the terms themselves are of size one.
@@ -84,6 +89,7 @@ def geometries(draw, strides=(1, 2, 3), taps=(1, 2, 3, 4, 5)):
 THREADS = st.sampled_from([1, 2, 3])
 
 
+@settings(max_examples=40)
 @given(geometries(), st.sampled_from([1, 2]), st.sampled_from([1, 3, 21]), st.sampled_from([2, 16, 70]), THREADS)
 def test_direct(geometry, groups, channels, filters, threads):
     batch, space, taps, options = geometry

@@ -13,6 +13,7 @@ from distnn.nn.functional.grids import grid_sampler
 from distnn_kernels.cpu import FUSED
 from distnn_kernels.interpolation import Sampling
 from oracle import Case, assert_same, check, floats, on_both
+from test_kernels import operand, with_gradients
 
 FORMS = st.sampled_from(["float32", "private"])
 
@@ -73,6 +74,15 @@ def test_interpolation(data, shape, form, by_factor):
 @pytest.mark.parametrize("form", ["float32", "private"])
 def test_lines_too_long_for_the_stack(form):
     agree("avg_pool2d", (1, 2, 3, 140_000), form, (2, 3), (1, 2))
+
+
+@given(images(least=3), st.booleans(), st.booleans())
+def test_resampling_stays_in_bounds(shape, channels_last, at_start):
+    def run(T):
+        x = operand(T, shape, "float32", [0, *range(2, len(shape)), 1] if channels_last else None, at_start)
+        return with_gradients(T, T.nn.functional.pad(x, (2, 1) * (len(shape) - 2), "replicate"), x)
+
+    on_both(run)
 
 
 def test_padding_does_not_spread_infinities():

@@ -1,5 +1,9 @@
 """Transposed convolutions, pools, padding, interpolation, patches and grids."""
 
+import math
+
+import numpy as np
+
 from cases.layers import functional
 from oracle import ALL_DTYPES, HALVES, Case, Error, N, exactly, floats, ints, positive
 
@@ -33,6 +37,9 @@ CASES = [
     Case("lp_pool1d", functional("lp_pool1d", 1.5, 3, 2, True), positive(N, 4, 10)),
     Case("lp_pool2d", functional("lp_pool2d", 2, (2, 3)), IMAGES),
     Case("lp_pool2d of zeros", functional("lp_pool2d", 2, 2), exactly([[[0.0, 0, 1, 2], [0, 0, 3, 4]]]), second=False),
+    Case("lp_pool2d infinite", functional("lp_pool2d", math.inf, 2), IMAGES),
+    Case("lp_pool1d minus infinite", functional("lp_pool1d", -math.inf, 3), SIGNALS),
+    Case("max_pool2d NumPy sizes", functional("max_pool2d", np.int64(3), np.int64(2)), IMAGES),
     Case("lp_pool3d", functional("lp_pool3d", 4, 2), VOLUMES),
     Case("adaptive_avg_pool1d", functional("adaptive_avg_pool1d", 50), SIGNALS),
     Case("adaptive_avg_pool2d", functional("adaptive_avg_pool2d", (None, 3)), DEEP, dtypes=HALVES),

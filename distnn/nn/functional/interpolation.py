@@ -37,8 +37,6 @@ _FILTERS: dict[str, tuple[int, Callable[[np.ndarray], np.ndarray]]] = {
 
 
 def _nearest(inputs: int, outputs: int, step: np.float32, exact: bool) -> AxisMap:
-    if not exact and outputs in (inputs, 2 * inputs):
-        step = np.float32(inputs / outputs)
     positions = (np.arange(outputs, dtype=np.float32) + 0.5 * exact) * step
     return AxisMap.from_table(inputs, np.minimum(positions.astype(np.int64), inputs - 1))
 
@@ -79,12 +77,14 @@ def _axis_map(
 
 
 @functools.lru_cache(128)
-def _maps(shape: Shape, sizes: Shape, scales: tuple[float | None, ...], *options: Any) -> AxisMaps:
+def _maps(shape: Shape, sizes: Shape, scales: tuple[float | None, ...], mode: str, *options: Any) -> AxisMaps:
     if min(*shape, *sizes) < 1:
         raise RuntimeError(
             f"Input and output sizes should be greater than 0, but got input {list(shape)} and output {list(sizes)}"
         )
-    return tuple(_axis_map(*axis, *options) for axis in zip(shape[1:], sizes, scales))
+    if mode == "nearest" and len(sizes) == 2:  # PyTorch ignores a factor that keeps or doubles an image's side
+        scales = tuple(None if size in (own, 2 * own) else scale for own, size, scale in zip(shape[1:], sizes, scales))
+    return tuple(_axis_map(*axis, mode, *options) for axis in zip(shape[1:], sizes, scales))
 
 
 def _one_an_axis(value: Any, space: Shape, name: str) -> tuple[Any, ...]:

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
-from math import prod
+from math import inf, prod
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,8 @@ __all__ = [
 
 def _window(count: int, kernel_size: Any, stride: Any, padding: Any) -> tuple[Shape, Shape, Shape]:
     taps = per_axis(kernel_size, count, "kernel_size")
-    steps = taps if stride is None or stride == () or stride == [] else per_axis(stride, count, "stride")
+    unset = stride is None or (isinstance(stride, tuple | list) and not stride)
+    steps = taps if unset else per_axis(stride, count, "stride")
     return taps, steps, per_axis(padding, count, "padding")
 
 
@@ -215,6 +216,11 @@ def _adaptive_avg_pool(count: int, name: str) -> Callable[..., Tensor]:
 def _lp_pool(count: int, name: str) -> Callable[..., Tensor]:
     def pool(input: Tensor, norm_type: float, kernel_size: Any, stride: Any = None, ceil_mode: bool = False) -> Tensor:
         """The root of the sum of the powers in each window."""
+        if norm_type == 0:
+            raise ValueError(f"{name}: norm_type must be a non-zero value")
+        if abs(norm_type) == inf:
+            sign = 1 if norm_type > 0 else -1
+            return sign * _MAX_POOLS[count - 1](sign * input.abs(), kernel_size, stride, ceil_mode=ceil_mode)
         means = _AVERAGE_POOLS[count - 1](input.pow(norm_type), kernel_size, stride, 0, ceil_mode)
         # This is `means`, but its gradient is zero at zero, where that of the root is infinite.
         guarded = means.sign() * means.abs().relu()
@@ -261,7 +267,7 @@ def _max_unpool(count: int, name: str) -> Callable[..., Tensor]:
     return unpool
 
 
-max_pool1d, max_pool2d, max_pool3d = for_each_rank(_max_pool)
+max_pool1d, max_pool2d, max_pool3d = _MAX_POOLS = for_each_rank(_max_pool)
 avg_pool1d, avg_pool2d, avg_pool3d = _AVERAGE_POOLS = for_each_rank(_avg_pool)
 lp_pool1d, lp_pool2d, lp_pool3d = for_each_rank(_lp_pool)
 adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = for_each_rank(_adaptive_max_pool)
