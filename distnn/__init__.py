@@ -51,10 +51,13 @@ newaxis = None
 if typing.TYPE_CHECKING:
     from distnn import accelerator, amp, backends, cuda, distributed, linalg, nn, optim, parallel, random, utils
     from distnn.checkpointing import Checkpointer
+    from distnn.utils.model_summary import summary
 
 
 def __getattr__(name: str) -> typing.Any:
     """Sub-packages load on first use, so that `import distnn` alone reaches all of them."""
     if name == "Checkpointer":
         return submodule(__name__, "checkpointing").Checkpointer
+    if name == "summary":
+        return submodule("distnn.utils", "model_summary").summary
     return submodule(__name__, name)

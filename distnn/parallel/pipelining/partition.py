@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from distnn.autograd import no_grad
-from distnn.core.nesting import tensors_in
 from distnn.core.placement import placement_of
+from distnn.core.tensor import Tensor
 from distnn.nn import Embedding, EmbeddingBag, Module, ModuleList, Sequential
+from distnn.nn.utils.measuring import multiply_adds, traced
 from distnn.parallel.splits import whole_shape
 
 Layers = list[tuple[str, Module]]
@@ -38,31 +39,19 @@ def _requires_several(kind: Any) -> bool:
     return sum(each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD for each in parameters) > 1
 
 
-def _weights(module: Module) -> int:
-    if isinstance(module, Embedding | EmbeddingBag):  # a lookup costs next to nothing
-        return 0
-    return sum(math.prod(whole_shape(x.shape, placement_of(x))) for x in module.parameters(recurse=False))
+def _whole_size(parameter: Tensor) -> int:
+    return math.prod(whole_shape(parameter.shape, placement_of(parameter)))
 
 
 @no_grad()
-def _uses(model: Sequential, sample: Any) -> dict[Module, float]:
-    """How often each module applies its weights to `sample`: once for each position of its output."""
-    uses: dict[Module, float] = {}
-
-    def note(module: Module, args: Any, output: Any) -> None:
-        for result in tensors_in(output)[:1]:
-            features = getattr(module, "out_channels", result.shape[-1] if result.ndim else 1)
-            uses[module] = result.numel() / max(features, 1)
-
-    modes = {module: module.training for module in model.modules()}
-    handles = [module.register_forward_hook(note) for module in modes]
-    try:
-        functools.reduce(lambda value, layer: call_layer(layer, value), model.eval(), sample)
-    finally:
-        for (module, training), handle in zip(modes.items(), handles):
-            module.training = training
-            handle.remove()
-    return uses
+def _costs(model: Sequential, sample: Any) -> list[int]:
+    """Each layer's multiply-adds on `sample`. Without one, its weights, but for those that are only looked up."""
+    if sample is None:
+        computing = [[x for x in layer.modules() if not isinstance(x, Embedding | EmbeddingBag)] for layer in model]
+        return [sum(_whole_size(x) for part in parts for x in part.parameters(recurse=False)) for parts in computing]
+    with traced(model) as calls:
+        functools.reduce(lambda value, layer: call_layer(layer, value), model, sample)
+    return [sum(multiply_adds(part, _whole_size) for part in call.walk()) for call in calls]
 
 
 def _balanced(costs: Sequence[float], stages: int) -> list[int]:
@@ -86,11 +75,7 @@ def partition(model: Sequential, stages: int, split_at: Sequence[int | str] | No
     if stages > len(layers):
         raise ValueError(f"cannot make {stages} pipeline stages out of {len(layers)} layers")
     if split_at is None:
-        uses = {} if sample is None else _uses(model, sample)
-        costs = [
-            sum(_weights(part) * uses.get(part, uses.get(layer, 1)) for part in layer.modules()) for _, layer in layers
-        ]
-        starts = _balanced(costs, stages)
+        starts = _balanced(_costs(model, sample), stages)
     else:
         numbers = {name: number for number, (name, _) in enumerate(layers)}
         starts = [numbers.get(point, -1) if isinstance(point, str) else point for point in split_at]
