@@ -17,6 +17,7 @@ from tensorboard.plugins.projector.projector_config_pb2 import ProjectorConfig
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
 
 import distnn
+from distnn import nn
 from distnn.utils.tensorboard import SummaryWriter
 from ranks import launch, run, write_script
 
@@ -83,7 +84,7 @@ def test_signatures_are_pytorchs():
 
 def test_hparams_equal_pytorchs(tmp_path):
     def call(writer, tensor):
-        values = {"rate": 0.1, "name": "sgd", "flag": True, "none": None}
+        values = {"rate": 0.1, "name": "sgd", "layers": 3, "none": None}
         writer.add_hparams(values, {"accuracy": tensor(0.5)}, {"name": ["sgd", "adam"]}, "trial")
 
     ours, theirs = ([event.summary.value[0] for event in found["trial"]] for found in from_both(call, tmp_path))
@@ -112,9 +113,25 @@ def test_embedding(tmp_path):
         for _ in range(2):
             writer.add_embedding(distnn.tensor(NORMAL[:, 0, 0]), distnn.arange(10), NORMAL, 3, 'a/"b"')
     (entry,) = text_format.Parse((tmp_path / "projector_config.pbtxt").read_text(), ProjectorConfig()).embeddings
-    assert entry.tensor_name == 'a/"b":00003' and (tmp_path / entry.sprite.image_path).exists()
+    sprite = np.asarray(Image.open(tmp_path / entry.sprite.image_path))
+    assert sprite.shape == (32, 32, 3) and sprite[:8].any() and not sprite[24:].any()
+    assert entry.tensor_name == 'a/"b":00003'
     np.testing.assert_array_equal(np.loadtxt(tmp_path / entry.tensor_path, np.float32), NORMAL[:, 0, 0])
     assert (tmp_path / entry.metadata_path).read_text().split() == list("0123456789")
+
+
+def test_graph_joins_input_to_output_through_the_layers(tmp_path):
+    model = nn.Sequential(nn.ReLU(inplace=True), nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)), nn.LSTM(4, 2))
+    with SummaryWriter(tmp_path) as writer, distnn.no_grad():
+        writer.add_graph(model, distnn.ones(5, 3))
+    graph = read(tmp_path).Graph()
+    nodes = {node.name: node for node in graph.node}
+    assert len(nodes) == len(graph.node) and model.training and not model[1][1].running_mean.any()
+    behind = ["output/y"]
+    for name in behind:
+        behind += nodes[name].input
+    assert {"input/x", "Sequential/ReLU[0]/Relu", "Sequential/Sequential[1]/Linear[0]/weight"} <= set(behind)
+    assert [dim.size for dim in nodes["output/y"].attr["_output_shapes"].list.shape[0].dim] == [5, 2]
 
 
 def test_purging_and_writing_after_close(tmp_path):

@@ -1,6 +1,7 @@
 """Values as `Summary` messages, where tensorboardX's own differ from PyTorch's or need further packages."""
 
 import io
+import math
 import warnings
 import wave
 from collections.abc import Mapping, Sequence
@@ -93,6 +94,12 @@ def image(tag: str, pixels: Any, dataformats: str, **drawing: Any) -> Any:
             f"an image has 1, 3 or 4 channels, but {tag!r} has shape {list(array.shape)} as {dataformats!r}"
         )
     return _single(tag, image=summary.make_image(utils.convert_to_HWC(_as_bytes(array), axes), **drawing))
+
+
+def sprite_cells(images: np.ndarray) -> np.ndarray:
+    """(N, C, H, W), with black images to fill a square: tensorboardX leaves the rest of its sheet uninitialised."""
+    blanks = math.ceil(math.sqrt(len(images))) ** 2 - len(images)
+    return np.pad(_as_bytes(images) / 255, [(0, blanks), (0, 0), (0, 0), (0, 0)])
 
 
 def video(tag: str, clips: Any, fps: float) -> Any:

@@ -1,5 +1,7 @@
 """The parts of tensorboardX in use, loaded without PyTorch."""
 
+# mypy: disable-error-code="import-untyped"
+
 import contextlib
 import sys
 from collections.abc import Iterator

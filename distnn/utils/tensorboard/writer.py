@@ -13,6 +13,7 @@ from urllib.parse import quote
 from distnn import distributed
 from distnn.utils.tensorboard import encoding
 from distnn.utils.tensorboard.encoding import as_array
+from distnn.utils.tensorboard.graph import graph_of
 from distnn.utils.tensorboard.library import EventsWriter, embedding, event_pb2, summary, utils
 
 _file_numbers = itertools.count()
@@ -210,6 +211,20 @@ class SummaryWriter:
     ) -> None:
         self._write(global_step, walltime, summary=summary.text(tag, text_string))
 
+    def add_graph(
+        self, model: Any, input_to_model: Any = None, verbose: bool = False, use_strict_trace: bool = True
+    ) -> None:
+        """The ops of one pass in eval mode that depend on a floating-point input or a trainable parameter.
+
+        The model may return any nesting of tensors, whatever `use_strict_trace` says.
+        """
+        if input_to_model is None:
+            raise ValueError("add_graph runs the model, so it needs input_to_model")
+        graph = graph_of(model, input_to_model)
+        if verbose:
+            print(graph)
+        self._write(None, None, graph_def=graph.SerializeToString())
+
     def add_embedding(
         self,
         mat: Any,
@@ -237,7 +252,7 @@ class SummaryWriter:
             rows = metadata.tolist() if hasattr(metadata, "tolist") else list(metadata)
             embedding.make_tsv(rows, str(folder), metadata_header)
         if images is not None:
-            embedding.make_sprite(images, str(folder))
+            embedding.make_sprite(encoding.sprite_cells(images), str(folder))
         embedding.make_mat(points, str(folder))
         if not is_listed:
             name = tag.replace("\\", "\\\\").replace('"', '\\"')
