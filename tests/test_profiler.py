@@ -126,6 +126,9 @@ def test_one_trace_for_all_ranks(tmp_path):
         dist.init_process_group()
         model = distnn.parallel.DistributedDataParallel(distnn.nn.Linear(2, 2))
         with distnn.profiler.profile() as profiler:
+            if not (child := os.fork()):
+                os._exit(sys.getprofile() is not None)
+            assert os.waitpid(child, 0)[1] == 0, "a forked worker is still profiled"
             model(distnn.ones(1, 2)).sum().backward()
             dist.broadcast(distnn.ones(3), 0, async_op=True).wait()
         profiler.export_chrome_trace("gathered.json", group=dist.group.WORLD)

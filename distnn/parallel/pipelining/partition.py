@@ -30,7 +30,8 @@ def as_sequential(model: Any) -> Sequential:
 
 def call_layer(layer: Module, value: Any) -> Any:
     """A tuple is one argument, as in a Sequential, unless the layer's `forward` requires several."""
-    return layer(*value) if isinstance(value, tuple) and _requires_several(type(layer)) else layer(value)
+    kind: type = type(layer)
+    return layer(*value) if isinstance(value, tuple) and _requires_several(kind) else layer(value)
 
 
 @functools.cache
