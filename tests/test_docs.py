@@ -8,7 +8,7 @@ import pytest
 from ranks import launch
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "docs/porting.md", ROOT / "docs/parallel.md"]
+PAGES = [ROOT / "README.md", *[ROOT / f"docs/{name}.md" for name in ("porting", "parallel", "inspecting")]]
 EXAMPLES = [
     pytest.param(code, id=f"{page.name} {number}")
     for page in PAGES
