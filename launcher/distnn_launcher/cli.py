@@ -47,6 +47,14 @@ def _ranks(context: click.Context, parameter: click.Parameter, given: str) -> in
     metavar="SECONDS",
     help="How long a rank may give no sign of life. A busy rank does give one.",
 )
+@click.option(
+    "--grace-period",
+    type=click.FloatRange(0, 1e9),
+    default=protocol.DEFAULT_GRACE_PERIOD,
+    envvar=protocol.GRACE_PERIOD,
+    metavar="SECONDS",
+    help="How long the ranks get after SIGTERM, to save a checkpoint.",
+)
 @click.option("--max-restarts", type=_INDEX, default=0, help="How often to start all ranks again after a failure.")
 @click.option("--log-dir", type=click.Path(file_okay=False, path_type=Path), help="Also write rankN.log files here.")
 @click.option(

@@ -101,7 +101,7 @@ class _Attempt:
                 self._deadline = 0 if number == signal.SIGINT else self._deadline
             else:
                 self.ending_signal, self._output.is_interrupted = number, number == signal.SIGINT
-                grace = self._plan.timeout if number == signal.SIGTERM else _INTERRUPT_SECONDS
+                grace = self._plan.grace_period if number == signal.SIGTERM else _INTERRUPT_SECONDS
                 self._deadline = time.monotonic() + grace
                 self._processes.signal(number)
                 self._processes.signal(signal.SIGCONT)

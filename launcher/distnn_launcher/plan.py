@@ -16,6 +16,7 @@ class Plan:
     ranks: int = 1  # on each host
     backend: str = "zmq"
     timeout: float = protocol.DEFAULT_TIMEOUT
+    grace_period: float = protocol.DEFAULT_GRACE_PERIOD
     max_restarts: int = 0
     log_dir: Path | None = None
     tag: str = "others"
@@ -45,6 +46,7 @@ class Plan:
             protocol.JOB: name,
             protocol.BACKEND: self.backend,
             protocol.TIMEOUT: f"{self.timeout:f}",
+            protocol.GRACE_PERIOD: f"{self.grace_period:f}",
             protocol.SUPERVISOR: 1,
         }
         return {name: str(value) for name, value in variables.items()}

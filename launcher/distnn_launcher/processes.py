@@ -39,7 +39,7 @@ def _terminal(columns: int) -> tuple[int, int]:
 
 
 class Processes:
-    """Each child leads a session, so that the terminal's signals do not reach it, and its descendants can be ended."""
+    """Each child leads a process group: the terminal's signals do not reach it, and its descendants can be ended."""
 
     def __init__(self) -> None:
         self.running: dict[int, subprocess.Popen] = {}
@@ -55,6 +55,9 @@ class Processes:
     ) -> None:
         """With `columns`, the child's standard error is a terminal of that width, so that progress bars show."""
         pipes = {OUT: os.pipe(), ERR: _terminal(columns) if columns else os.pipe()}
+        # A terminal stops a background group that reads it, but lets another session do so. Sessions are otherwise
+        # avoided, since Linux may share out the cores among them whatever their niceness.
+        reads_terminal = has_input and os.isatty(0)
         self.running[rank] = subprocess.Popen(
             command,
             env=environment,
@@ -62,7 +65,8 @@ class Processes:
             stdout=pipes[OUT][1],
             stderr=pipes[ERR][1],
             close_fds=False,  # mpiexec talks to a rank through an inherited socket
-            start_new_session=True,
+            start_new_session=reads_terminal,
+            process_group=None if reads_terminal else 0,
         )
         self._set_groups(self._groups | {self.running[rank].pid})
         for kind, (reader, writer) in pipes.items():
