@@ -19,6 +19,7 @@ class _Running(threading.local):
 
 
 _running = _Running()
+_adding = threading.RLock()  # backward passes on several threads may reach one leaf
 _by_sequence = operator.attrgetter("sequence")
 
 
@@ -270,12 +271,13 @@ def _accumulate(tensor: Tensor, grad: Tensor, node: Any) -> None:
 
 
 def add_to_grad(leaf: Tensor, grad: Tensor) -> None:
-    if leaf._grad is None:
-        leaf._grad = _own_gradient(leaf, grad, may_take=True)
-    elif mode.enabled:
-        leaf._grad = leaf._grad + grad
-    else:
-        leaf._grad.add_(grad)
+    with _adding:
+        if leaf._grad is None:
+            leaf._grad = _own_gradient(leaf, grad, may_take=True)
+        elif mode.enabled:
+            leaf._grad = leaf._grad + grad
+        else:
+            leaf._grad.add_(grad)
 
 
 def _own_gradient(tensor: Tensor, grad: Tensor, may_take: bool) -> Tensor:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import pickle
 import pkgutil
 import re
@@ -29,6 +30,10 @@ _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _ROUTINE_SYMBOL = re.compile(r'@"(distnn_kernels[\w.]+:\w+)/(\w+)"')
 
 _loaded: dict[str, Any] = {}
+
+# A child forked while another thread compiles would wait for these locks for ever.
+for _lock in (llvmlite.binding.ffi.lib._lock._lock, global_compiler_lock):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:
