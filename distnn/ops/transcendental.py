@@ -7,6 +7,7 @@ from typing import Any
 from distnn.core.tensor import Tensor
 from distnn.ops.elementwise import FLOAT_ONLY, NUMERIC, TO_FLOAT, Elementwise, elementwise_op, unary_op
 from distnn.ops.operands import both_tensors, checked_binary_op, either_tensor
+from distnn_kernels import formula
 from distnn_kernels.formula import maximum, minimum, where
 
 _LN2, _LN10 = math.log(2), math.log(10)
@@ -20,7 +21,7 @@ unary_op("log2", lambda x: x.log2(), lambda grad, x: grad / (x * _LN2))
 unary_op("log10", lambda x: x.log10(), lambda grad, x: grad / (x * _LN10))
 unary_op("log1p", lambda x: x.log1p(), lambda grad, x: grad / (x + 1))
 tanh = unary_op("tanh", lambda x: x.tanh(), lambda grad, result: grad * (1 - result * result))
-sigmoid = unary_op("sigmoid", lambda x: 1 / (1 + (-x).exp()), lambda grad, result: grad * result * (1 - result))
+sigmoid = unary_op("sigmoid", formula.sigmoid, lambda grad, result: grad * result * (1 - result))
 relu = unary_op("relu", lambda x: where(x < 0, 0, x), lambda grad, result: where(result <= 0, 0, grad), domain=NUMERIC)
 
 unary_op("sin", lambda x: x.sin(), lambda grad, x: grad * x.cos())

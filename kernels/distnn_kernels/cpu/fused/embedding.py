@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from distnn_kernels.cpu.jit import LANES, Ints, Longs, Pointer, emitted, inline, kernel
-from distnn_kernels.cpu.jit.simd import clear, load, splat, store, sum_lanes
+from distnn_kernels.cpu.jit import LANES, Ints, Longs, Pointer, inline, kernel
+from distnn_kernels.cpu.jit.simd import clear, load, prefetch, splat, store, sum_lanes
 from distnn_kernels.cpu.mapping import contiguous
 from distnn_kernels.cpu.memory import empty
 from distnn_kernels.cpu.precision import NATIVE_FLOATS
@@ -17,16 +17,11 @@ _AHEAD = 12  # rows are fetched this many indices before their use
 _BANDS = 8  # of the table's gradient; each costs a scan of the indices
 
 
-@emitted
-def _prefetch(place: Pointer) -> None:
-    place.prefetch()
-
-
 @inline
 def _add_row(target: Pointer, source: Pointer, factor: float, width: int, upcoming: Pointer) -> None:
     factors = splat(target, factor)
     for column in range(0, width, LANES):
-        _prefetch(upcoming + column)
+        prefetch(upcoming + column)
         left = width - column
         store(target + column, load(target + column, left) + load(source + column, left) * factors, left)
 
@@ -44,7 +39,7 @@ def _copy_rows(start: int, stop: int, out: Pointer, table: Pointer, indices: Lon
     for place in range(start, stop):
         source, upcoming = table + indices[place] * width, table + indices[min(place + _AHEAD, stop - 1)] * width
         for column in range(0, width, LANES):
-            _prefetch(upcoming + column)
+            prefetch(upcoming + column)
             store(out + (place * width + column), load(source + column, width - column), width - column)
 
 

@@ -112,6 +112,12 @@ def clear(target: Pointer, count: Value) -> None:
     call_function(target.builder, "llvm.memset.p0.i64", ir.VoidType(), arguments)
 
 
+@emitted
+def prefetch(place: Pointer) -> None:
+    """Start fetching a cache line. Any address will do, in bounds or not."""
+    place.prefetch()
+
+
 @emitted_with_constants
 def scratch(like: Pointer, size_in_bytes: int) -> Pointer:
     """Aligned stack memory of `like`'s dtype. A thread's stack may be as small as 2 MiB."""
