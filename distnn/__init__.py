@@ -38,6 +38,7 @@ from distnn.core.random import (
 )
 from distnn.core.size import Size
 from distnn.core.tensor import Tensor
+from distnn.nn.top_level import *
 from distnn.ops.namespace import *
 from distnn.serialization import load, save
 from distnn.settings import *
@@ -60,4 +61,6 @@ def __getattr__(name: str) -> typing.Any:
         return submodule(__name__, "checkpointing").Checkpointer
     if name == "summary":
         return submodule("distnn.utils", "model_summary").summary
+    if name.endswith("_") and name[:-1] in globals() and hasattr(Tensor, name):  # distnn.relu_(x) is x.relu_()
+        return getattr(Tensor, name)
     return submodule(__name__, name)

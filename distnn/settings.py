@@ -11,6 +11,7 @@ __all__ = [
     "get_default_device",
     "get_float32_matmul_precision",
     "is_deterministic_algorithms_warn_only_enabled",
+    "set_default_device",
     "set_float32_matmul_precision",
     "use_deterministic_algorithms",
 ]
@@ -53,3 +54,9 @@ def get_float32_matmul_precision() -> str:
 
 def get_default_device() -> devices.device:
     return devices.CPU
+
+
+def set_default_device(device: Any) -> None:
+    """Only the CPU can be the default."""
+    if devices.resolve(device) is not devices.CPU:
+        raise RuntimeError(f"the default device is always the CPU; pass device='{device}' where tensors are made")

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import multiprocessing
 import pickle
 
 import numpy as np
@@ -214,3 +215,76 @@ def test_a_script_that_checks_for_a_gpu_runs_on_the_cpu(monkeypatch):
 def test_what_needs_a_gpu_says_so(use):
     with pytest.raises(RuntimeError, match=r"no CUDA|cpu only|CPU only"):
         use()
+
+
+@pytest.mark.filterwarnings("ignore:This overload of")
+def test_the_older_order_of_arguments_in_hand_written_optimizers():
+    def run(T):
+        p, g, v = T.randn(5), T.randn(5), T.rand(5) + 1
+        return p.add_(-0.1, g).sub(2, g).addcmul_(0.5, g, g).addcdiv_(T.tensor(-0.3), g, v), T.add(p, 3, g)
+
+    on_both(run)
+    x = distnn.ones(2)
+    for misuse in (lambda: x.add(x, x), lambda: x.add(2, x, alpha=3), lambda: x.addcmul(x, x, 2)):
+        with pytest.raises(TypeError, match="takes one factor"):
+            misuse()
+
+
+def test_arrays_of_token_numbers_convert_to_a_given_dtype():
+    on_both(lambda T: T.tensor(np.array([1, 50_000], np.uint16), dtype=T.long))
+
+
+def test_the_helpers_of_user_written_layers():
+    from distnn.nn.modules import utils
+
+    assert (utils._pair(3), utils._triple([1, 2, 3])) == ((3, 3), (1, 2, 3))
+    state = {"module.a": 1, "b": 2}
+    utils.consume_prefix_in_state_dict_if_present(state, "module.")
+    assert state == {"a": 1, "b": 2}
+    assert type((2,) + distnn.ones(3).shape) is distnn.Size
+
+
+def test_layers_and_in_place_ops_as_top_level_functions():
+    def run(T):
+        x = T.max_pool2d(T.conv2d(T.randn(1, 2, 6, 6), T.randn(4, 2, 3, 3)), 2)
+        T.clamp_(T.relu_(x), max=2)
+        return x, T.detach(T.layer_norm(T.dropout(x, p=0.5, train=False), (4, 2, 2)))
+
+    on_both(run)
+    distnn.set_default_device("cpu")
+    with pytest.raises(RuntimeError, match="cpu only"):
+        distnn.set_default_device("cuda")
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_another_process_writes_to_shared_memory(method):
+    layer = distnn.nn.Linear(2, 3)
+    weight, bias = layer.weight.detach().clone(), layer.bias.detach().clone()
+    assert not layer.bias.is_shared() and layer.share_memory().bias.is_shared()
+    # Source text, since a function of this file would have the child import PyTorch.
+    arguments = "layer.bias.data *= 2; column *= 2", {"layer": layer, "column": layer.weight.data[1:, 1]}
+    process = multiprocessing.get_context(method).Process(target=exec, args=arguments)
+    process.start()
+    process.join()
+    weight[1:, 1] *= 2
+    assert layer.weight.equal(weight) and layer.bias.equal(bias * 2)
+    assert not pickle.loads(pickle.dumps(layer)).bias.is_shared()
+
+
+def test_assert_close_passes_and_fails_where_pytorch_does():
+    def run(T):
+        x, nan = T.ones(2, 2), T.tensor(T.nan)
+        pairs = [(x, x + 5e-6), (x, x + 5e-5), (x, x.double()), (x, x[0]), (nan, nan), (1.0, 1 + 1e-6), ([x], [x, x])]
+        pairs += [({"a": [x]}, {"a": [x * 2]}), (x.long(), x.long()), (x.numpy(), x.numpy()), (x.half(), x.half() + 1)]
+        verdicts = []
+        for options in ({}, {"rtol": 0, "atol": 1e-3, "equal_nan": True, "check_dtype": False}):
+            for actual, expected in pairs:
+                try:
+                    verdicts.append(T.testing.assert_close(actual, expected, **options))
+                except AssertionError:
+                    verdicts.append("differs")
+        return verdicts
+
+    assert run(distnn) == run(torch)
+    with pytest.raises(AssertionError, match=r"1 of 2 .* at \(1,\), is 2.0 where 3.0"):
+        distnn.testing.assert_close(distnn.tensor([1.0, 2]), distnn.tensor([1.0, 3]))

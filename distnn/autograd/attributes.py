@@ -124,6 +124,12 @@ def retain_grad(self: Tensor) -> None:
     node.retainer = node.retainer or weakref.ref(self)
 
 
+def _retains_grad(self: Tensor) -> bool:
+    node = node_of(self)
+    return node is not None and not node.is_leaf and node.retainer is not None
+
+
+bind("retains_grad", property(_retains_grad))
 bind("requires_grad", property(_requires_grad, requires_grad_))  # type: ignore[arg-type]
 bind("is_leaf", property(_is_leaf))
 bind("grad_fn", property(_grad_fn))

@@ -19,6 +19,9 @@ class Size(tuple[int, ...]):
     def __add__(self, other: Any) -> "Size":
         return Size(tuple.__add__(self, other))
 
+    def __radd__(self, other: Any) -> "Size":
+        return Size((*other, *self)) if isinstance(other, tuple) else NotImplemented
+
     def __repr__(self) -> str:
         return f"distnn.Size({list(self)})"
 
@@ -72,6 +75,8 @@ def per_axis(value: Any, count: int, name: str) -> tuple[int, ...]:
     """An argument such as `stride`: one integer for all of `count` axes, or one for each."""
     if type(value) is int:
         return (value,) * count
+    if type(value) is tuple and len(value) == count:
+        return tuple(map(operator.index, value))
     values = integers((value,))
     if len(values) not in (1, count):
         raise RuntimeError(f"expected {name} to be a single integer or {count} of them, but got {list(values)}")

@@ -44,8 +44,20 @@ def _checked_factor(factor: Any, name: str, *operands: Any) -> Any:
     return factor
 
 
+def _factor_first(name: str, keyword_factor: Any, arguments: tuple[Any, ...], tensor_count: int) -> tuple[Any, ...]:
+    """Check the older spelling `p.add_(-lr, grad)`, which many hand-written optimizers still use."""
+    factor, *tensors = arguments
+    is_number = not isinstance(factor, Tensor) or not factor.ndim
+    if keyword_factor != 1 or not is_number or [isinstance(x, Tensor) for x in tensors] != [True] * tensor_count:
+        kinds = ", ".join(type(x).__name__ for x in arguments)
+        raise TypeError(f"{name}() takes one factor, before its {tensor_count} tensor(s) or by keyword; got ({kinds})")
+    return arguments
+
+
 @elementwise_op(operator="add")
-def add(input: Any, other: Any, *, alpha: Any = 1) -> Any:
+def add(input: Any, other: Any, *older: Any, alpha: Any = 1) -> Any:
+    if older:
+        alpha, other = _factor_first("add", alpha, (other, *older), 1)
     if type(alpha) is int and alpha == 1:
         return _ADD, input, other
     alpha = _checked_factor(alpha, "alpha", input, other)
@@ -53,7 +65,9 @@ def add(input: Any, other: Any, *, alpha: Any = 1) -> Any:
 
 
 @elementwise_op("sub", "subtract", operator="sub")
-def sub(input: Any, other: Any, *, alpha: Any = 1) -> Any:
+def sub(input: Any, other: Any, *older: Any, alpha: Any = 1) -> Any:
+    if older:
+        alpha, other = _factor_first("sub", alpha, (other, *older), 1)
     for x in (input, other):
         if type(x) is bool or (isinstance(x, Tensor) and x._array.dtype.kind == "b"):
             raise RuntimeError("Subtraction with a bool is not supported. To invert a mask, use `~` or logical_not().")
@@ -354,12 +368,16 @@ _LERP = Elementwise(
 
 
 @elementwise_op()
-def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Any:
+def addcmul(input: Tensor, tensor1: Any, tensor2: Tensor, *older: Tensor, value: Any = 1) -> Any:
+    if older:
+        value, tensor1, tensor2 = _factor_first("addcmul", value, (tensor1, tensor2, *older), 2)
     return _ADDCMUL, input, tensor1, tensor2, value if _is_floating(input, tensor1, tensor2) else int(value)
 
 
 @elementwise_op()
-def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Any:
+def addcdiv(input: Tensor, tensor1: Any, tensor2: Tensor, *older: Tensor, value: Any = 1) -> Any:
+    if older:
+        value, tensor1, tensor2 = _factor_first("addcdiv", value, (tensor1, tensor2, *older), 2)
     return _ADDCDIV, input, tensor1, tensor2, value
 
 

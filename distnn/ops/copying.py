@@ -1,6 +1,7 @@
-"""Tensors under `pickle`, `copy.copy` and `copy.deepcopy`."""
+"""Tensors under `pickle`, `copy.copy` and `copy.deepcopy`, and between processes."""
 
 import copy
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from distnn.core import devices, dtypes
@@ -46,6 +47,37 @@ def __reduce_ex__(self: Tensor, protocol: int) -> tuple[Any, ...]:
         (type(self), bits, self.dtype, str(self._device), self.requires_grad),
         user_attributes(self) or None,
     )
+
+
+@method()
+def is_shared(self: Tensor) -> bool:
+    return self._device is devices.CPU and self._device.kernels.is_shared(self._array)
+
+
+@method()
+def share_memory_(self: Tensor) -> Tensor:
+    """Move to memory that `multiprocessing` shares instead of copying. Aliases that were made earlier stay behind."""
+    if self._device is devices.CPU and not is_shared(self):
+        self.data = wrap(self._device.kernels.shared_copy(self._array))
+    return _sent_by_reference(self)
+
+
+def _sent_by_reference(tensor: Tensor) -> Tensor:
+    for kind in (Tensor, type(tensor)):  # a pickler goes by the exact type, and aliases are plain tensors
+        ForkingPickler.register(kind, _reduce_for_process)
+    return tensor
+
+
+def _reduce_for_process(tensor: Tensor) -> tuple[Any, ...]:
+    if not is_shared(tensor):
+        return tensor.__reduce_ex__(0)
+    handle = tensor._device.kernels.shared_handle(tensor._array)
+    return _received, (type(tensor), handle, tensor.dtype, tensor.requires_grad), user_attributes(tensor) or None
+
+
+def _received(kind: type[Tensor], handle: Any, dtype: dtypes.dtype, requires_grad: bool) -> Tensor:
+    data = wrap(devices.CPU.kernels.open_shared(handle, dtype.numpy))
+    return _sent_by_reference(leaf_of_type(kind, data, requires_grad))
 
 
 @method()

@@ -110,7 +110,8 @@ def tensor(
 ) -> Tensor:
     """A copy of nested sequences, a number, an array or a tensor."""
     check_layout(layout)
-    natural = _natural_dtype(data)
+    is_cast_array = dtype is not None and isinstance(data, np.ndarray) and data.dtype.kind == "u"
+    natural = dtypes.int64 if is_cast_array else _natural_dtype(data)  # there is no dtype for uint16 and wider
     dtype = dtypes.checked(dtype, natural)
     if isinstance(data, Tensor):
         return finished(data.detach().to(device, dtype, copy=True), requires_grad)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from distnn.autograd.attributes import detach
 from distnn.core import devices, dtypes
 from distnn.core.binding import bind, method
 from distnn.core.promotion import common_dtype
@@ -9,6 +10,7 @@ from distnn.core.tensor import Tensor
 from distnn.ops.declaration import export, op
 from distnn_kernels.layout import axis_order
 
+export("detach", detach)
 export("numel", Tensor.numel)
 export("is_floating_point", Tensor.is_floating_point)
 bind("nelement", Tensor.numel)

@@ -80,10 +80,10 @@ class RowGradient(Tensor):
     def is_fully_marked(self) -> bool:
         return self._marks()[1]
 
-    def add_(self, other: Any, *, alpha: Any = 1) -> Tensor:
+    def add_(self, other: Any, *older: Any, alpha: Any = 1) -> Tensor:
         alike = isinstance(other, RowGradient) and other.shape == self.shape and other.dtype == self.dtype
-        if mode.enabled or not alike or alpha != 1 or not other.is_fully_marked():
-            return super().add_(other, alpha=alpha)
+        if mode.enabled or older or not alike or alpha != 1 or not other.is_fully_marked():
+            return super().add_(other, *older, alpha=alpha)
         kernels, rows, (marks, is_complete) = self._device.kernels, used_rows(other)._array, self._marks()
         kernels.put(self._array, [rows], kernels.take(other._array, [rows]), True)
         return self._changed([*marks, rows], is_complete)

@@ -237,6 +237,9 @@ class Module(Hooked, Stateful):
     def to_empty(self, *, device: Any, recurse: bool = True) -> Self:
         return self._apply(lambda tensor: empty_like(tensor, device=device), recurse)
 
+    def share_memory(self) -> Self:
+        return self._apply(lambda tensor: tensor.share_memory_())
+
     def cpu(self) -> Self:
         return self.to("cpu")
 

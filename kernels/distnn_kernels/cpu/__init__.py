@@ -19,3 +19,4 @@ from distnn_kernels.cpu.memory import *
 from distnn_kernels.cpu.pooling import *
 from distnn_kernels.cpu.reduction import *
 from distnn_kernels.cpu.resampling import *
+from distnn_kernels.cpu.shared_memory import *
