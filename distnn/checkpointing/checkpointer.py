@@ -18,6 +18,7 @@ from distnn.checkpointing.preemption import EXIT_STATUS, Preemption
 from distnn.checkpointing.states import States
 from distnn.ops.creation import tensor
 from distnn.serialization import UnreadableFileError, load, save
+from distnn_launcher import protocol
 
 _HINT = "in a Checkpointer, whose methods all ranks must call at the same steps"
 
@@ -64,7 +65,7 @@ class Checkpointer:
                 hint = "; a DistributedLoader has them" if hasattr(each, "dataset") else ""
                 raise TypeError(f"{name} is a {type(each).__name__}, which lacks state_dict or load_state_dict{hint}")
         if grace_period is None:
-            grace_period = float(os.environ.get("DISTNN_GRACE_PERIOD", 60))
+            grace_period = float(os.environ.get(protocol.GRACE_PERIOD, protocol.DEFAULT_GRACE_PERIOD))
         if not 0 <= grace_period <= 1e9:
             raise ValueError(f"grace_period must be a number of seconds, but got {grace_period}")
         self._preemption = Preemption(grace_period)
