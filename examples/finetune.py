@@ -3,6 +3,7 @@
     python examples/finetune.py
     distnn launch -n 2 --max-restarts 3 examples/finetune.py --text book.txt --out run/book
 
+It needs `pip install "distnn[finetune]"`.
 The default model is Hugging Face's DistilGPT2 (350 MB), and the default text is Python's language reference.
 A run that is stopped goes on from its last checkpoint. At the end, --out holds the model in the layout that it was
 published in, which --model and Hugging Face's transformers both read.
