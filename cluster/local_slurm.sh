@@ -19,6 +19,7 @@ AuthType=auth/none
 CredType=cred/none
 ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
 StateSaveLocation=$state
 SlurmctldPidFile=$state/controller.pid

@@ -106,4 +106,7 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(_try_all_reduce() if sys.argv[1:] == ["rank"] else main())
+    if sys.argv[1:] == ["rank"]:
+        _try_all_reduce()
+    else:
+        sys.exit(main())

@@ -136,7 +136,7 @@ def _build(tree: Any, blocks: list[np.ndarray]) -> Any:
             return kind[name]
         case ["namedtuple", path, items] if hasattr(kind := _imported_class(path), "_fields"):
             return tuple.__new__(kind, each(items))
-        case ["dataclass", path, items] if dataclasses.is_dataclass(kind := _imported_class(path)):
+        case ["dataclass", path, items] if hasattr(kind := _imported_class(path), "__dataclass_fields__"):
             instance = object.__new__(kind)
             for field, item in zip(dataclasses.fields(kind), each(items), strict=True):
                 object.__setattr__(instance, field.name, item)

@@ -134,7 +134,7 @@ class MpiTeam(Team):
         self._comm: MPI.Intracomm | None = None
         self._worker: Worker | None = None
 
-    def _natively(self, call: Call, action: Callable[[MPI.Intracomm], Any]) -> None:
+    def _natively(self, call: Call, flat: np.ndarray, action: Callable[[MPI.Intracomm, np.ndarray], None]) -> None:
         """On another thread, so that this one notices signals and lost ranks."""
 
         def run() -> None:
@@ -142,7 +142,8 @@ class MpiTeam(Team):
                 assert isinstance(self.mailbox.transport, MpiTransport)
                 parent = self.mailbox.transport.parent
                 self._comm = parent.Create_group(parent.group.Incl(self.members), self.channel % 32767)
-            action(self._comm)
+            for chunk in _chunks(flat):
+                action(self._comm, chunk)
 
         self.barrier(call)
         liveness = self.mailbox.liveness
@@ -157,7 +158,7 @@ class MpiTeam(Team):
         if flat.nbytes <= SMALL_BYTES or op not in (SUM, AVERAGE) or flat.dtype not in _NATIVE_SUMS:
             super().all_reduce(call, flat, op)
             return
-        self._natively(call, lambda comm: [comm.Allreduce(MPI.IN_PLACE, chunk) for chunk in _chunks(flat)])
+        self._natively(call, flat, lambda comm, chunk: comm.Allreduce(MPI.IN_PLACE, chunk))
         if op == AVERAGE:
             flat /= self.size
 
@@ -165,4 +166,4 @@ class MpiTeam(Team):
         if flat.nbytes <= SMALL_BYTES:
             super().broadcast(call, flat, root)
         else:
-            self._natively(call, lambda comm: [comm.Bcast(chunk, root) for chunk in _chunks(flat.view(np.uint8))])
+            self._natively(call, flat.view(np.uint8), lambda comm, chunk: comm.Bcast(chunk, root))

@@ -16,7 +16,7 @@ SLICE_SECONDS = 0.05  # the longest that a waiter goes without calling `Wait.che
 _REPORT_SECONDS = 1
 _CONFIRM_SECONDS = 0.4
 _CONFIRMATIONS = 3
-_MENTION_SECONDS = 30
+_MENTION_SECONDS = 30.0
 
 _serials = itertools.count()
 

@@ -1,6 +1,5 @@
 """Joining and leaving the job, and making groups of its ranks."""
 
-import atexit
 import datetime
 import multiprocessing.util
 import operator
@@ -98,7 +97,7 @@ def init_process_group(
     job = Job(place, backend, _jobs_joined, seconds(timeout))
     if _latest_job is None:
         _install_hooks()
-    # Children of `multiprocessing` skip `atexit`.
+    # Unlike `atexit`, this also runs in the children of `multiprocessing`.
     multiprocessing.util.Finalize(None, _leave_at_exit, exitpriority=0)
     _job = _latest_job = job
     GroupMember.WORLD = job.make_group(range(place.size), None)
@@ -127,7 +126,6 @@ def _install_hooks() -> None:
             group.unusable = "this process was forked from the one that joined it"
 
     sys.excepthook = excepthook
-    atexit.register(_leave_at_exit)
     os.register_at_fork(after_in_child=disown)
 
 

@@ -26,7 +26,8 @@ class ZmqTransport:
             outbox = self._outboxes[peer] = self._sockets.open(zmq.PUSH)
             self._sockets.connect(outbox, self.endpoints[peer])
         frames = [payload.data[start : start + FRAME_BYTES] for start in range(0, payload.size or 1, FRAME_BYTES)]
-        for frame in (envelope, *frames[:-1]):
+        outbox.send(envelope, zmq.SNDMORE)
+        for frame in frames[:-1]:
             outbox.send(frame, zmq.SNDMORE)
         outbox.send(frames[-1])
 

@@ -23,7 +23,7 @@ def main() -> None:
     """Start distributed training jobs."""
 
 
-def _ranks(context: click.Context, parameter: click.Parameter, given: str) -> int:
+def _ranks(context: click.Context, parameter: click.Parameter, given: Any) -> int:
     return usable_cores() if given in ("auto", "cpu") else _COUNT.convert(given, parameter, context)
 
 

@@ -30,6 +30,7 @@ class Output:
             lambda: collections.deque(maxlen=200)
         )
         self._shown, self._shown_kind, self._changed = b"", ERR, 0.0
+        self._open: int | None = None  # the stream, not a terminal, on which rank 0's progress bar is the last thing
         self.is_interrupted = False  # then tracebacks say nothing new
         self.is_closed = False  # the reader has gone, as `head` does
 
@@ -53,6 +54,10 @@ class Output:
         # What a carriage return has overwritten need not be kept.
         self._unfinished[rank, kind] = rest[max(0, rest.rfind(b"\r", 0, -1)) :] if kind in self._terminals else rest
         self._print(rank, kind, lines)
+        if rank == 0 and kind not in self._terminals and b"\r" in rest and NOTE_MARK[:1] not in rest:
+            self.log(rank, self._unfinished.pop((rank, kind)))
+            self._write(kind, rest, continues=True)
+            self._open = kind
         if rank == 0 and not self._changed:
             self._changed = time.monotonic()
         return notes
@@ -66,14 +71,17 @@ class Output:
             lines = [line for line in lines if not (self.is_interrupted and _INTERRUPT_NOISE.match(line or b" "))]
         if rank >= 0 and (self._tag == "all" or (self._tag == "others" and rank)):
             lines = [b"[rank %d] %s" % (rank, line.rstrip(b"\r").rpartition(b"\r")[2]) for line in lines]
-        self._write(kind, b"".join(line + b"\n" for line in lines))
+        self._write(kind, b"".join(line + b"\n" for line in lines), continues=rank == 0 and self._tag != "all")
 
     def log(self, rank: int, data: bytes) -> None:
         if self._log_dir and rank >= 0:
             with open(self._log_dir / f"rank{rank}.log", "ab") as file:
                 file.write(data)
 
-    def _write(self, kind: int, data: bytes) -> None:
+    def _write(self, kind: int, data: bytes, continues: bool = False) -> None:
+        open_kind, self._open = self._open, None
+        if open_kind is not None and not (continues and kind == open_kind):
+            self._write(open_kind, b"\n")
         if self._shown and kind in self._terminals:
             data, self._shown, self._changed = b"\r\x1b[K" + data, b"", self._changed or time.monotonic()
         try:
@@ -97,6 +105,7 @@ class Output:
         for (rank, kind), rest in self._unfinished.items():
             self._print(rank, kind, [rest] if rest.strip() else [])
         self._unfinished.clear()
+        self._write(ERR, b"")
 
     def say(self, text: str) -> None:
         self._write(ERR, f"distnn: {text}\n".encode(errors="replace"))

@@ -90,7 +90,8 @@ class Processes:
                     raise
                 data = b""
             if data:
-                events.append(Event(*key.data, data))
+                rank, kind = key.data
+                events.append(Event(rank, kind, data))
             else:
                 self._streams.unregister(key.fd)
                 os.close(key.fd)

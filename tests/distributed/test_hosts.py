@@ -83,12 +83,13 @@ def test_the_slurm_templates(tmp_path, namespaces):
     if not shutil.which("slurmctld", path=SETTING["PATH"]):
         pytest.skip("needs Debian's slurm-wlm")
     path = write_script(tmp_path, ADD_UP)
-    direct = f"sbatch --wait --output direct {CLUSTER}/train.sbatch {path}"
-    launched = f"RANKS_PER_NODE=1 sbatch --wait --output launched {CLUSTER}/launch.sbatch {path}"
-    with Job([CLUSTER / "local_slurm.sh", "sh", "-c", f"{direct} && {launched}"], SETTING, cwd=tmp_path) as job:
-        assert job.finish().status == 0, job.text + "".join(path.read_text() for path in tmp_path.glob("*ed"))
-    assert sums((tmp_path / "direct").read_text()) == [("4", "host0")] * 2 + [("4", "host1")] * 2
-    assert sums((tmp_path / "launched").read_text()) == [("2", "host0"), ("2", "host1")]
+    direct = f"sbatch --output direct.log {CLUSTER}/train.sbatch {path}"
+    launched = f"RANKS_PER_NODE=1 sbatch --output launched.log {CLUSTER}/launch.sbatch {path}"
+    commands = f"{direct} && {launched} && while squeue --noheader | grep -q .; do sleep 0.2; done"
+    with Job([CLUSTER / "local_slurm.sh", "sh", "-c", commands], SETTING, cwd=tmp_path) as job:
+        assert job.finish().status == 0, job.text
+    assert sums((tmp_path / "direct.log").read_text()) == [("4", "host0")] * 2 + [("4", "host1")] * 2
+    assert sums((tmp_path / "launched.log").read_text()) == [("2", "host0"), ("2", "host1")]
 
 
 def knock(port, kind, frames, server_key, own_keys):

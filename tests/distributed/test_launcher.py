@@ -102,6 +102,19 @@ def test_rank_zero_has_the_terminal_for_its_progress_bar(script, tmp_path, backe
     assert shown.startswith(b"\rbar 93\r\x1b[K[rank 1] news\r\n\rbar 93")
 
 
+def test_a_progress_bar_moves_in_a_log_too(script, tmp_path):
+    path = script(f"""
+        print("\\rbar 1" * (rank == 0), end="", file=sys.stderr)
+        while not os.path.exists({str(tmp_path / "shown")!r}):
+            time.sleep(0.01)
+        print("news\\n" * rank, end="")
+    """)
+    with Job([*LAUNCH, "-n", 2, path]) as job:
+        job.wait_for("bar 1")
+        (tmp_path / "shown").touch()
+        assert job.finish().text.endswith("bar 1\n[rank 1] news\n")
+
+
 def test_only_rank_zero_reads_the_input(script):
     command = [*LAUNCH, "-n", "2", script("print(repr(sys.stdin.read()))")]
     output = subprocess.run(command, input="typed", capture_output=True, text=True).stdout
