@@ -29,6 +29,7 @@ class Tensor(TensorMethods):
     _grad: "Tensor | None" = None
     _base: "Tensor | None" = None  # of a view
     _base_node: Any = None  # the base's node when this view's own was last right
+    _spread: Any = None  # or the tensor itself, while ranks hold only parts of it; reading `_array` gathers them
 
     __hash__ = object.__hash__
     __array_priority__ = 1000

@@ -85,6 +85,8 @@ class Elementwise:
         plain, tracked = True, False
         for x in operands:
             if isinstance(x, Tensor):
+                if x._spread is not None:
+                    return x._spread.elementwise(self, operands, into)
                 if dtype is None:
                     dtype, device = x._array.dtype, x._device
                 elif x._array.dtype is not dtype or x._device is not device:

@@ -64,6 +64,8 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
         return apply(activations.GELU_TANH, input)
     if approximate != "none":
         raise RuntimeError(f"approximate must be either 'none' or 'tanh', but got {approximate!r}")
+    if isinstance(input, Tensor) and input._spread is not None:
+        return input._spread.each_part(gelu)
     if isinstance(input, Tensor) and input.is_contiguous():
         return activations.gelu(input)
     return apply(activations.GELU, input)  # which keeps the order of the strides, as a fused result would not

@@ -188,6 +188,11 @@ def scaled_dot_product_attention(
     A boolean mask is true where a query may see a key. A query that sees none gives zeros.
     With `enable_gqa`, each head (dimension -3) of keys and values serves a run of the query's heads.
     """
+    if query._spread is not None:
+        attend = functools.partial(
+            scaled_dot_product_attention, dropout_p=dropout_p, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+        return query._spread.by_heads(attend, key, value, attn_mask)
     _check_inputs(query, key, value, attn_mask)
     given = query._array.shape
     if enable_gqa or not given[:-2] == key._array.shape[:-2] == value._array.shape[:-2]:

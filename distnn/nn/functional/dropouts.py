@@ -38,6 +38,8 @@ def _drops(input: Tensor, p: float, training: bool) -> bool:
 
 def _masked(input: Tensor, p: float, scale: float, inplace: bool, mask_axes: int | None = None) -> Tensor:
     """With `mask_axes`, only that many leading axes have random draws; the others share them."""
+    if mask_axes is None and input._spread is not None:
+        return input._spread.each_part(lambda x: _masked(x, p, scale, inplace), inplace)
     if mask_axes is None:
         position, key = Position(input._array.shape), Bits(default_generator.next_mask_key())
         return _DROPOUT(input, float(p), scale, position, key, into=input if inplace else None)

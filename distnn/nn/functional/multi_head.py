@@ -71,8 +71,8 @@ def _merged_mask(
 def _project(inputs: Sequence[Tensor], weight: Tensor | None, separate: Any, bias: Tensor | None) -> list[Tensor]:
     """Queries, keys and values, by the three `separate` weights if there are any."""
     query, key, value = inputs
-    width = query.shape[2]
     if separate is None and weight is not None and key is value:
+        width = len(weight) // 3
         biases: Sequence[Any] = (None, None) if bias is None else bias.split([width, 2 * width])
         for_query, for_others = weight.split([width, 2 * width])
         return [linear(query, for_query, biases[0]), *linear(key, for_others, biases[1]).chunk(2, 2)]
@@ -80,16 +80,18 @@ def _project(inputs: Sequence[Tensor], weight: Tensor | None, separate: Any, bia
     return list(map(linear, inputs, weights, (None,) * 3 if bias is None else bias.chunk(3)))
 
 
-def _check_projections(inputs: Sequence[Tensor], weight: Tensor | None, separate: Any, width: int, heads: int) -> None:
+def _check_projections(
+    inputs: Sequence[Tensor], weight: Tensor | None, separate: Any, embedding: int, width: int, heads: int
+) -> None:
     query, key, value = (x._array.shape for x in inputs)
-    if query[2] != width:
-        raise AssertionError(f"was expecting embedding dimension of {width}, but got {query[2]}")
+    if query[2] != embedding:
+        raise AssertionError(f"was expecting embedding dimension of {embedding}, but got {query[2]}")
     if width % heads:
         raise AssertionError(f"embed_dim {width} not divisible by num_heads {heads}")
     if key[:2] != value[:2] or (separate is None and key != value):
         raise AssertionError(f"key shape {list(key)} does not match value shape {list(value)}")
     found = [None if x is None else x._array.shape for x in separate or (weight,)]
-    wanted = [(3 * width, width)] if separate is None else [(width, shape[2]) for shape in (query, key, value)]
+    wanted = [(3 * width, embedding)] if separate is None else [(width, shape[2]) for shape in (query, key, value)]
     if found != wanted:
         raise AssertionError(f"expecting projection weights of shapes {wanted}, but got {found}")
 
@@ -137,22 +139,25 @@ def multi_head_attention_forward(
     is_causal: bool = False,
     *,
     batch_first: bool = False,
+    head_dim: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """A query (L, N, E) and keys and values (S, N, E) give (L, N, E), and weights (N, L, S) or (N, heads, L, S).
 
     N may be left out, or come first. `key_padding_mask` is (N, S), and `attn_mask` (L, S) or (N * heads, L, S); each
     is added to the scores, or hides keys where it is true. `is_causal` promises that `attn_mask` is the causal one.
+    With `head_dim`, the heads together need not be as wide as E.
     """
     common_device(query, key, value, key_padding_mask, attn_mask, static_k, static_v)
     _check_ranks(query, key, value, key_padding_mask, attn_mask)
-    is_batched, heads, width = query._array.ndim == 3, num_heads, embed_dim_to_check
+    is_batched, heads = query._array.ndim == 3, num_heads
+    width = embed_dim_to_check if head_dim is None else heads * head_dim
     inputs = [query, key, value]
     if not is_batched:
         batched = {id(x): x.unsqueeze(0) for x in inputs}
         inputs = [batched[id(x)] for x in inputs]
     order = _BATCH_FIRST if batch_first or not is_batched else _LENGTH_FIRST
     separate = (q_proj_weight, k_proj_weight, v_proj_weight) if use_separate_proj_weight else None
-    _check_projections(inputs, in_proj_weight, separate, width, heads)
+    _check_projections(inputs, in_proj_weight, separate, embed_dim_to_check, width, heads)
     batch, queries = inputs[0]._array.shape[order[0]], inputs[0]._array.shape[order[2]]
     if inputs[1]._array.shape[order[0]] != batch:
         raise RuntimeError(f"query {list(query.shape)} and key {list(key.shape)} differ in batch size")
