@@ -4,7 +4,9 @@ from typing import Any
 
 from distnn import distributed as dist
 from distnn.autograd.graph import record
+from distnn.core.placement import Split
 from distnn.core.tensor import Tensor, wrap
+from distnn.parallel.splits import gather_whole, local_part
 
 
 def _summed(input: Tensor, group: dist.ProcessGroup | None) -> Tensor:
@@ -38,3 +40,21 @@ def share_replica(input: Tensor, group: dist.ProcessGroup | None) -> Tensor:
 
 def share_replica_backward(grad: Tensor, needs: Any, group: dist.ProcessGroup | None) -> tuple[Tensor]:
     return (sum_partials(grad, group),)
+
+
+def gather_parts(part: Tensor, split: Split) -> Tensor:
+    """The whole tensor, where all ranks go on to compute one and the same loss: each keeps its part of the gradient."""
+    return record(gather_whole(part, [split]), gather_parts_backward, (part,), split)
+
+
+def gather_parts_backward(grad: Tensor, needs: Any, split: Split) -> tuple[Tensor]:
+    return (take_part(grad, split),)
+
+
+def take_part(whole: Tensor, split: Split) -> Tensor:
+    """This rank's part of a tensor that is equal on all ranks: the parts' gradients are gathered."""
+    return record(local_part(whole, [split]), take_part_backward, (whole,), split)
+
+
+def take_part_backward(grad: Tensor, needs: Any, split: Split) -> tuple[Tensor]:
+    return (gather_parts(grad, split),)

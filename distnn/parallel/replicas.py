@@ -72,10 +72,10 @@ def check_in_step(loader: DistributedLoader, group: dist.ProcessGroup | None) ->
 
 
 @no_grad()
-def check_not_drifted(named: Named, group: dist.ProcessGroup | None) -> None:
-    """Compares each parameter's sum and norm across the ranks."""
+def first_drifted(named: Named, group: dist.ProcessGroup | None) -> str | None:
+    """The name of the first tensor whose sum or norm differs between the ranks."""
     if not named:
-        return
+        return None
     figures = tensor(
         [[x.sum(dtype=_wide(x)).item(), x.norm(dtype=_wide(x)).item()] for _, x in named], dtype=dtypes.float64
     )
@@ -83,11 +83,17 @@ def check_not_drifted(named: Named, group: dist.ProcessGroup | None) -> None:
     dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
     for (name, _), spread, (_, norm) in zip(named, extremes.sum(0).amax(1).tolist(), extremes[0].tolist()):
         if spread > _DRIFT * norm:
-            raise RuntimeError(
-                f"the replicas have drifted apart: `{name}` differs between ranks. Every rank must change its "
-                "parameters alike: check for steps that only some ranks take, learning rates from a rank's own loss, "
-                "weights loaded on one rank, and an optimizer step after `no_sync()`."
-            )
+            return name
+    return None
+
+
+def check_not_drifted(named: Named, group: dist.ProcessGroup | None) -> None:
+    if (name := first_drifted(named, group)) is not None:
+        raise RuntimeError(
+            f"the replicas have drifted apart: `{name}` differs between ranks. Every rank must change its "
+            "parameters alike: check for steps that only some ranks take, learning rates from a rank's own loss, "
+            "weights loaded on one rank, and an optimizer step after `no_sync()`."
+        )
 
 
 def _wide(x: Tensor) -> dtypes.dtype:

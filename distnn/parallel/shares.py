@@ -52,6 +52,8 @@ class Weighting:
         forward = self._latest = _Forward(1.0 if self._loader is None else self._loader.weight)
         self._live.add(forward)
         for output in tensors_in(result):
+            if output._spread is not None:  # reading its node would gather it
+                output = output._spread.own_part()
             node = node_of(output)
             if node is not None and not node.is_leaf:
                 output._node = Node(self._output_backward, (node, self._anchor), (forward,), output._array)

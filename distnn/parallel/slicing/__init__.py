@@ -1,0 +1,1 @@
+"""The parts of tensor parallelism. `distnn.parallel.tensor_parallel` puts them together."""
