@@ -69,7 +69,7 @@ def sub(input: Any, other: Any, *older: Any, alpha: Any = 1) -> Any:
     if older:
         alpha, other = _factor_first("sub", alpha, (other, *older), 1)
     for x in (input, other):
-        if type(x) is bool or (isinstance(x, Tensor) and x._array.dtype.kind == "b"):
+        if type(x) is bool or (isinstance(x, Tensor) and x.dtype is dtypes.bool_):
             raise RuntimeError("Subtraction with a bool is not supported. To invert a mask, use `~` or logical_not().")
     if type(alpha) is int and alpha == 1:
         return _SUB, input, other
@@ -234,7 +234,7 @@ _NEG = Elementwise("neg", lambda x: -x, _negated)
 def neg(input: Tensor) -> Any:
     if not isinstance(input, Tensor):
         raise TypeError(f"neg() takes a Tensor, not {type(input).__name__}")
-    if input._array.dtype.kind == "b":
+    if input.dtype is dtypes.bool_:
         raise RuntimeError("Negation of a bool tensor is not supported. To invert a mask, use `~` or logical_not().")
     return _NEG, input
 

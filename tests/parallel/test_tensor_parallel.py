@@ -73,7 +73,7 @@ def check_elementwise_code_gathers_nothing():
     for code in (
         lambda net, h: F.gelu(h),
         lambda net, h: F.relu(h, inplace=True).square(),
-        lambda net, h: h * h.sigmoid() + 1,
+        lambda net, h: -h * h.sigmoid() - 1,
         lambda net, h: net.gain * F.silu(h) * net.norm.weight + net.table[0, :, :1],  # replicated parameters
         lambda net, h: F.dropout(h.double(), 0).reshape(-1, h.size(-1)),
     ):
