@@ -35,6 +35,17 @@ bfloat16 = dtype("bfloat16", FLOATING, ml_dtypes.bfloat16)
 
 FLOATS = frozenset(key for key, value in BY_NUMPY.items() if value.is_floating_point)
 
+
+class quantized_dtype(dtype):
+    """Integer `codes` that stand for float32 values. To an op that knows nothing of the codes, it is float32."""
+
+    def __init__(self, name: str, codes: dtype) -> None:
+        vars(self).update(vars(float32), name=name, is_signed=codes.is_signed)
+        self.codes = codes
+
+
+quint8, qint8 = quantized_dtype("quint8", uint8), quantized_dtype("qint8", int8)
+
 _default = float32
 
 
@@ -112,3 +123,4 @@ class iinfo:
 LIMITS: dict[dtype, Any] = {
     kind: finfo(kind) if kind.is_floating_point else iinfo(kind) for kind in BY_NUMPY.values() if kind is not bool_
 }
+LIMITS[quint8] = LIMITS[qint8] = LIMITS[float32]

@@ -27,6 +27,7 @@ from distnn.ops import (
     pooling,
     printing,
     products,
+    quantized,
     queries,
     random,
     ranges,

@@ -6,7 +6,11 @@ It multiplies rows of `a`, found through tables of offsets, by a panel of `b`:
 
 With one block that is a matrix product. With a row a pixel and a block a filter tap it is a convolution, of any
 stride, dilation and number of dimensions. `b` is read in whole vectors, so its rows must be padded to them.
+How the sums start, grow and are stored is data, an `Arithmetic`: int8 layers bring their own.
 """
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -21,6 +25,21 @@ from distnn_kernels.layout import ceil_div
 _HEIGHTS = {1: (8, 4), 2: (8, 4), 3: (8, 4), 4: (6, 4, 2)} if REGISTERS == 32 else {1: (8, 4), 2: (6, 4, 2)}
 ROW_MULTIPLE = 24  # of every height
 PANEL_BYTES = max(_HEIGHTS) * VECTOR_BYTES
+
+
+class Place(NamedTuple):
+    """A finished vector of sums, and where it goes."""
+
+    target: Pointer
+    total: Variable
+    column: int  # of its first lane, within the panel
+    lanes: Value | None  # how many to store; None for all
+
+
+class Arithmetic(NamedTuple):
+    start: Callable[[int], list[Value]]  # a row's first sums, given the panel's width in vectors
+    multiply_add: Callable[[Value, Value, Value], Value]  # (left, right, sums) to the new sums
+    finish: Callable[[list[Place]], None]
 
 
 def tile_lanes(dtype: np.dtype) -> int:
@@ -54,11 +73,32 @@ def multiply_panel(
     accumulate: bool,
 ) -> None:
     """`rows` holds (a, c) pairs of offsets and `blocks` (a, b) pairs. Adds `bias[j]`, if given, and c, if asked."""
-    _emit_panel(c, columns, a, a_step, b, b_step, rows, row_count, blocks, block_count, depth, bias, accumulate)
+    _emit_plain_panel(c, bias, accumulate, columns, a, a_step, b, b_step, rows, row_count, blocks, block_count, depth)
 
 
 @emitted
-def _emit_panel(
+def _emit_plain_panel(c: Pointer, bias: Pointer, accumulate: Value, columns: Value, *operands: Any) -> None:
+    lanes = tile_lanes(c.dtype)
+
+    def start(width: int) -> list[Value]:
+        starts = [Variable(columns.constant(0, c.dtype, lanes)) for _ in range(width)]
+        with when(bias.address() != 0):
+            for j, first in enumerate(starts):
+                first.set((bias + j * lanes).load(lanes, columns - j * lanes))
+        return [first.get() for first in starts]
+
+    def finish(places: list[Place]) -> None:
+        with when(accumulate != 0):
+            for target, total, _, count in places:
+                total.set(total.get() + target.load(lanes, count))
+        for target, total, _, count in places:
+            target.store(total.get(), count)
+
+    emit_panel(Arithmetic(start, Value.multiply_add, finish), c, columns, *operands)
+
+
+def emit_panel(
+    arithmetic: Arithmetic,
     c: Pointer,
     columns: Value,
     a: Pointer,
@@ -70,10 +110,9 @@ def _emit_panel(
     blocks: Pointer,
     block_count: Value,
     depth: Value,
-    bias: Pointer,
-    accumulate: Value,
 ) -> None:
-    lanes = tile_lanes(c.dtype)
+    """Sums have `b`'s dtype, and `a` is read in words of that dtype, though its offsets count its own elements."""
+    lanes = tile_lanes(b.dtype)
 
     def multiply(first_row: Value, height: int, starts: list[Value]) -> None:
         # Rows past the end repeat the last one: they read valid memory and store equal values.
@@ -86,21 +125,17 @@ def _emit_panel(
                 right = [(b_block + k * b_step + j * lanes).load(lanes) for j in range(len(starts))]
                 a_here = _opaque(a_block + k * a_step)
                 for offset, row in zip(a_offsets, sums):
-                    left = a_here[offset].splat(lanes)
+                    left = Pointer(a.builder, (a_here + offset).code, b.dtype).load(0).splat(lanes)
                     for total, vector in zip(row, right):
-                        total.set(left.multiply_add(vector, total.get()))
-        _write_back([c + entry[1] for entry in entries], sums, columns, accumulate != 0)
+                        total.set(arithmetic.multiply_add(left, vector, total.get()))
+        _write_back(arithmetic, [c + entry[1] for entry in entries], sums, columns, lanes)
 
     for width, heights in _HEIGHTS.items():
         with when((columns > (width - 1) * lanes) & (columns <= width * lanes)):
-            starts = [Variable(columns.constant(0, c.dtype, lanes)) for _ in range(width)]
-            with when(bias.address() != 0):
-                for j, start in enumerate(starts):
-                    start.set((bias + j * lanes).load(lanes, columns - j * lanes))
-            done = Variable(row_count * 0)
+            starts, done = arithmetic.start(width), Variable(row_count * 0)
             for height, next_height in zip(heights, (*heights[1:], 0)):
                 with loop(row_count - next_height, done.get(), height) as first_row:
-                    multiply(first_row, height, [start.get() for start in starts])
+                    multiply(first_row, height, starts)
                     done.set(first_row + height)
 
 
@@ -111,20 +146,18 @@ def _opaque(pointer: Pointer) -> Pointer:
     return Pointer(pointer.builder, code, pointer.dtype)
 
 
-def _write_back(targets: list[Pointer], sums: list[list[Variable]], columns: Value, accumulate: Value) -> None:
-    lanes, width = tile_lanes(targets[0].dtype), len(sums[0])
+def _write_back(
+    arithmetic: Arithmetic, targets: list[Pointer], sums: list[list[Variable]], columns: Value, lanes: int
+) -> None:
+    width = len(sums[0])
 
     def write(last_count: Value | None) -> None:
         places = [
-            (target + j * lanes, total, last_count if j == width - 1 else None)
+            Place(target + j * lanes, total, j * lanes, last_count if j == width - 1 else None)
             for target, row in zip(targets, sums)
             for j, total in enumerate(row)
         ]
-        with when(accumulate):
-            for place, total, count in places:
-                total.set(total.get() + place.load(lanes, count))
-        for place, total, count in places:
-            place.store(total.get(), count)
+        arithmetic.finish(places)
 
     with either(columns == width * lanes) as (whole, ragged):
         with whole:

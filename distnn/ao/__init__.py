@@ -1,0 +1,3 @@
+"""Quantization under PyTorch's newer names."""
+
+from distnn.ao import nn, quantization

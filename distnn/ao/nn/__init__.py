@@ -1,0 +1,1 @@
+from distnn.ao.nn import intrinsic, quantized

@@ -1,0 +1,1 @@
+from distnn.nn.intrinsic import *  # noqa: F403

@@ -1,0 +1,1 @@
+from distnn.nn.quantized import *  # noqa: F403

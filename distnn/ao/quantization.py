@@ -1,0 +1,1 @@
+from distnn.quantization import *  # noqa: F403
