@@ -92,6 +92,8 @@ def reshape_as(self: Tensor, other: Tensor) -> Tensor:
 
 @op()
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    if input.is_quantized:
+        return input.flatten(start_dim, end_dim)
     shape = input._array.shape
     first, last = axis_of(start_dim, len(shape)), axis_of(end_dim, len(shape))
     if first > last:

@@ -9,6 +9,7 @@ from distnn.core.size import axis_of
 from distnn.core.tensor import Tensor
 from distnn.ops import activations, transcendental
 from distnn.ops.activations import apply, celu, hardshrink, prelu, selu, threshold
+from distnn.ops.quantized import QuantizedTensor
 from distnn.ops.transcendental import sigmoid, tanh
 
 __all__ = [
@@ -20,7 +21,9 @@ __all__ = [
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
-    return input.relu_() if inplace else transcendental.relu(input)
+    if inplace:
+        return input.relu_()
+    return input.relu() if type(input) is QuantizedTensor else transcendental.relu(input)
 
 
 def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:

@@ -10,11 +10,12 @@ import numpy as np
 
 from distnn.core import dtypes
 from distnn.core.size import integers, per_axis
-from distnn.core.tensor import Tensor, common_device
+from distnn.core.tensor import Tensor, common_device, wrap_result
 from distnn.nn.functional.convolutions import batched, for_each_rank
 from distnn.ops.autocasting import autocasts_to_float32
 from distnn.ops.indexing import grid_indices, put_at
 from distnn.ops.pooling import max_pool
+from distnn.ops.quantized import QuantizedTensor
 from distnn.ops.reductions import mean
 from distnn.ops.resampling import Shape, resample
 from distnn_kernels.axis_maps import AxisMap, AxisMaps
@@ -132,6 +133,9 @@ def _with_autocast(pool: Callable[..., Any], count: int) -> Callable[..., Any]:
 def _maxima(input: Tensor, images: Tensor, spans: Spans, return_indices: bool) -> Any:
     if input._array.dtype.kind == "b":
         raise NotImplementedError(f"max pooling is not implemented for {input.dtype}")
+    if images._array.itemsize == 1 and not return_indices:
+        values = wrap_result(images._device.kernels.max_pool_bytes(images._array, spans), images._device)
+        return values if images is input else values.squeeze(0)
     values, winners = max_pool(images, spans)
     if images is not input:
         values, winners = values.squeeze(0), winners.squeeze(0)
@@ -149,6 +153,8 @@ def _max_pool(count: int, name: str) -> Callable[..., Any]:
         return_indices: bool = False,
     ) -> Any:
         """The maximum of each window; indices count over the flattened space."""
+        if type(input) is QuantizedTensor and input.has_one_scale and not return_indices:
+            return input.with_codes(pool(input._codes, kernel_size, stride, padding, dilation, ceil_mode))
         images, window = batched(input, count, name), _window(count, kernel_size, stride, padding)
         spans = _spans(images._array.shape[1:], *window, per_axis(dilation, count, "dilation"), bool(ceil_mode))
         return _maxima(input, images, spans, return_indices)
