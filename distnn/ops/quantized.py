@@ -2,7 +2,6 @@
 
 import copy
 import enum
-import functools
 import math
 import operator
 from collections.abc import Callable
@@ -37,7 +36,7 @@ bind("is_quantized", False)
 
 
 def to_code(x: Any, inverse_scale: Any, zero_point: Any, low: Any, high: Any) -> Any:
-    code = (x * inverse_scale).round() + zero_point
+    code = (x * inverse_scale + zero_point).round()
     code = where(code > low, code, low)
     return where(code < high, code, high)
 
@@ -94,6 +93,7 @@ class QuantizedTensor(Tensor):
     """
 
     _storage: _CodedStorage
+    _values: Any = None
 
     def __init__(self, codes: Tensor, scale: Any, zero_point: Any, axis: int | None = None) -> None:
         """With an `axis`, `scale` and `zero_point` are vectors along it."""
@@ -104,26 +104,37 @@ class QuantizedTensor(Tensor):
         return QuantizedTensor(codes, self._scale, self._zero_point, self._axis)
 
     def _dequantized(self) -> Tensor:
-        grid = [_along(part, self._axis, self.ndim) for part in (self._scale, self._zero_point)]
+        grid = [self._scale, self._zero_point]
+        if self._axis is not None:
+            grid = [_along(part, self._axis, self.ndim) for part in grid]
         return mapped(from_code, self._codes, *grid, dtype=dtypes.float32)
 
     _decode: Callable[..., Tensor] = _dequantized
 
-    @functools.cached_property
-    def _array(self) -> Any:  # type: ignore[override]
-        floats = self._decode()
-        self._private, self._storage.is_decoded = floats._private, True
-        return floats._array
+    @property
+    def _array(self) -> Any:
+        if self._values is None:
+            floats = self._decode()
+            self._values, self._private, self._storage.is_decoded = floats._array, floats._private, True
+        return self._values
+
+    @_array.setter
+    def _array(self, array: Any) -> None:
+        if self.is_quantized:
+            raise RuntimeError("a quantized tensor's shape and data cannot be replaced in place; dequantize() it first")
+        self._values = array
 
     def _floats(self) -> Tensor:
         return wrap(self._exposed(), self._device, self._storage) if self.is_quantized else self
 
     def _exposed(self) -> Any:
         array = self._array  # making it settles whether it is private
-        return super()._exposed() if self._private else array
+        if self._private:
+            self._values, self._private = self._device.kernels.copy(array), False
+        return self._values
 
     @property
-    def is_quantized(self) -> bool:  # type: ignore[override]
+    def is_quantized(self) -> bool:
         return not self._storage.version
 
     @property
@@ -142,6 +153,7 @@ class QuantizedTensor(Tensor):
     view, reshape, flatten, unflatten = map(_moves_codes, ["view", "reshape", "flatten", "unflatten"])
     squeeze, unsqueeze, permute, transpose = map(_moves_codes, ["squeeze", "unsqueeze", "permute", "transpose"])
     contiguous, clone, detach, __getitem__ = map(_moves_codes, ["contiguous", "clone", "detach", "__getitem__"])
+    data = property(detach, vars(Tensor)["data"].fset)
 
     def relu(self) -> Tensor:
         if not self.has_one_scale:
@@ -188,8 +200,8 @@ class QuantizedTensor(Tensor):
         )
 
 
-def _along(part: Any, axis: int | None, ndim: int) -> Any:
-    return part if axis is None else part._array.reshape(-1, *[1] * (ndim - 1 - axis))
+def _along(part: Tensor, axis: int, ndim: int) -> Any:
+    return part._array.reshape(-1, *[1] * (ndim - 1 - axis))
 
 
 def quantize(input: Tensor, scale: float, zero_point: int, dtype: Any = dtypes.quint8) -> QuantizedTensor:

@@ -5,4 +5,14 @@ from distnn.nn.quantized.arithmetic import FloatFunctional, QFunctional
 from distnn.nn.quantized.base import DeQuantize, Quantize
 from distnn.nn.quantized.layers import Conv1d, Conv2d, Conv3d, Linear
 
-__all__ = ["Conv1d", "Conv2d", "Conv3d", "DeQuantize", "FloatFunctional", "Linear", "QFunctional", "Quantize", "dynamic"]
+__all__ = [
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "DeQuantize",
+    "FloatFunctional",
+    "Linear",
+    "QFunctional",
+    "Quantize",
+    "dynamic",
+]

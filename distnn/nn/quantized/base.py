@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from distnn.core import dtypes
+from distnn.core.devices import CPU
 from distnn.core.tensor import Tensor
 from distnn.nn.modules.module import Module
 from distnn.ops.creation import tensor
@@ -23,16 +24,20 @@ def grid_of(observer: Any) -> Grid:
     return float(scale), int(zero_point)
 
 
-def encoded(input: Tensor, scale: float, zero_point: int) -> Tensor:
-    """`input` itself if it is quint8 with one scale, or else its values on this grid."""
+def check_input(input: Tensor) -> None:
     if not isinstance(input, Tensor):
         raise TypeError(f"a quantized layer takes a Tensor, not {type(input).__name__}")
-    if input._device.type != "cpu":
+    if input._device is not CPU:
         raise NotImplementedError(f"quantized layers run on the CPU, but the input is on {input._device}")
+    if not (input.is_quantized or input.is_floating_point()):
+        raise RuntimeError(f"a quantized layer takes floats or a quantized tensor, but got {input.dtype}")
+
+
+def encoded(input: Tensor, scale: float, zero_point: int) -> Tensor:
+    """`input` itself if it is quint8 with one scale, or else its values on this grid."""
+    check_input(input)
     if input.is_quantized and input.has_one_scale and input._codes._array.dtype.kind == "u":
         return input
-    if not input.is_floating_point():
-        raise RuntimeError(f"a quantized layer takes floats or a quantized tensor, but got {input.dtype}")
     return quantize(input, scale, zero_point)
 
 
@@ -49,7 +54,7 @@ class QuantizedModule(Module):
             dtype = dtypes.float32 if name.endswith("scale") else dtypes.int64
             destination[prefix + name] = tensor(getattr(self, name), dtype=dtype)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
         missing_keys, _, faults = others[-3:]
         rest = dict(state_dict)
         for name in self._numbers:

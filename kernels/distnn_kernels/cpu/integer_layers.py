@@ -29,30 +29,34 @@ Activations = Annotated[Pointer, ACTIVATION.name]
 _UINT8 = np.dtype(np.uint8)
 
 
-@kernel
-def _sweep(
-    start: int, stop: int, target: Pointer, source: Activations, weights: Ints,
-    weight_sums: Ints, scales: Floats, bias: Floats,
-    zero_point: int, gain: float, bias_gain: float, shift: float, floor: float,
-    slabs: Longs, regions: Longs, pairs: Longs, slab_count: int, images: int, batch: int,
-    source_image: int, target_image: int, groups: int, channels: int, filters: int, width: int,
-) -> None:  # fmt: skip
-    """An item is one panel of filters of one group, over one slab of one chunk. A slab has a single region."""
-    panels = (filters + width - 1) // width
-    for item in range(start, stop):
-        place, packed = divmod(item, groups * panels)
-        group, panel = divmod(packed, panels)
-        slab, image, first = slabs + 4 * (place % slab_count), place // slab_count * images, packed * width
-        region = regions + 5 * slab[2]
-        blocks, words = region[3], region[4]
-        multiply_codes(
-            weight_sums + first, scales + first, bias + first, zero_point, gain, bias_gain, shift, floor,
-            target + (image * target_image + slab[1] + group * filters + panel * width),
-            min(width, filters - panel * width),
-            source + (image * source_image + slab[0] + group * channels), PER_WORD,
-            weights + first * blocks * words, width,
-            pairs + 2 * region[0], region[1] * min(images, batch - image), pairs + 2 * region[2], blocks, words,
-        )  # fmt: skip
+@functools.cache
+def _sweeper(is_depthwise: bool) -> kernel:
+    def sweep(
+        start: int, stop: int, target: Pointer, source: Activations, weights: Ints,
+        weight_sums: Ints, scales: Floats, bias: Floats,
+        zero_point: int, gain: float, bias_gain: float, shift: float, floor: float,
+        slabs: Longs, regions: Longs, pairs: Longs, slab_count: int, images: int, batch: int,
+        source_image: int, target_image: int, groups: int, channels: int, filters: int, width: int,
+    ) -> None:  # fmt: skip
+        """An item is one panel of filters of one group, over one slab of one chunk. A slab has a single region."""
+        panels = (filters + width - 1) // width
+        for item in range(start, stop):
+            place, packed = divmod(item, groups * panels)
+            group, panel = divmod(packed, panels)
+            slab, image, first = slabs + 4 * (place % slab_count), place // slab_count * images, packed * width
+            region = regions + 5 * slab[2]
+            blocks, words = region[3], region[4]
+            multiply_codes(
+                is_depthwise, weight_sums + first, scales + first, bias + first,
+                zero_point, gain, bias_gain, shift, floor,
+                target + (image * target_image + slab[1] + group * filters + panel * width),
+                min(width, filters - panel * width),
+                source + (image * source_image + slab[0] + (first if is_depthwise else group * channels)), PER_WORD,
+                weights + first * blocks * words, width,
+                pairs + 2 * region[0], region[1] * min(images, batch - image), pairs + 2 * region[2], blocks, words,
+            )  # fmt: skip
+
+    return kernel(sweep, f"{is_depthwise=}")
 
 
 class _Plan(NamedTuple):
@@ -64,31 +68,40 @@ class _Plan(NamedTuple):
     arguments: tuple
 
 
+def _is_depthwise(groups: int, channels: int, filters: int) -> bool:
+    """Such groups are packed as the filters of a single one."""
+    return groups > 1 and channels == filters == 1
+
+
 @functools.lru_cache(512)
 def _plan(windows: tuple[Window, ...], batch: int, groups: int, channels: int, filters: int) -> _Plan:
     space = [max((w.outputs - 1) * w.stride + w.reach, w.padding + w.inputs) for w in windows]
     unpadded = tuple(window._replace(inputs=size, padding=0) for window, size in zip(windows, space))
-    task, width = Task(unpadded, False, batch, groups, channels, filters, ACTIVATION), panel_width(filters, INT32)
+    task = Task(unpadded, False, batch, groups, channels, filters, ACTIVATION)
+    pixel = groups * channels
+    if _is_depthwise(groups, channels, filters):
+        groups, filters = 1, groups
+    width = panel_width(filters, INT32)
     images, slabs, regions, pairs = plan_pixels(task, width)
     blocks, depth = regions[0, 3:].tolist()
     words = regions[:, 4] = ceil_div(depth, PER_WORD)
     for first_block in regions[:, 2]:
         pairs[first_block : first_block + blocks, 1] = np.arange(blocks) * words * width
-    panels = groups * ceil_div(filters, width)
+    panels, tables = groups * ceil_div(filters, width), (slabs, regions, pairs, len(slabs), images, batch)
     reads_in_place = unpadded == windows and depth % PER_WORD == 0 and ACTIVATION == _UINT8
     return _Plan(
         depth,
-        None if reads_in_place else (batch, *space, groups * channels),
+        None if reads_in_place else (batch, *space, pixel),
         (slice(None), *[slice(window.padding, window.padding + window.inputs) for window in windows]),
         ceil_div(batch, images) * len(slabs) * panels,
         multiply_cycles(batch * prod(task.target_space) * (blocks * words + 4) * panels * width, INT32),
-        (slabs, regions, pairs, len(slabs), images, batch, task.source_image, task.target_image, *task[3:6], width),
+        (*tables, task.source_image, task.target_image, groups, channels, filters, width),
     )
 
 
 def _padded(pixels: np.ndarray, zero_point: int, plan: _Plan) -> np.ndarray:
     size = prod(plan.padded_shape or ())
-    memory = empty((size + PER_WORD,), ACTIVATION)  # the last word may reach past the last pixel
+    memory = empty((size + LANES,), ACTIVATION)  # the last word or vector may reach past the last pixel
     if size > pixels.size:
         memory.fill(zero_point)
     copy_into(memory[:size].reshape(plan.padded_shape)[plan.inside], pixels)
@@ -96,7 +109,7 @@ def _padded(pixels: np.ndarray, zero_point: int, plan: _Plan) -> np.ndarray:
 
 
 def _joined_groups(matrices: np.ndarray) -> np.ndarray:
-    """Groups with too few filters to fill a vector become one, with zeros between them. Depthwise layers need this."""
+    """Groups with too few filters to fill a vector become one, with zeros between them."""
     groups, taps, channels, filters = matrices.shape
     count = max(count for count in range(1, max(LANES // filters, 1) + 1) if groups % count == 0)
     if count == 1:
@@ -123,9 +136,11 @@ class IntegerFilters:
         if 255 * max(positive.max(), (positive - sums).max()) >= 2**31:
             raise RuntimeError(f"sums over {rows.shape[1]} inputs could overflow int32; leave this layer unquantized")
         matrices = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1).transpose(0, 3, 2, 1)
-        self._matrices = _joined_groups(matrices)
+        is_depthwise = _is_depthwise(groups, *matrices.shape[2:])
+        self._matrices = matrices.swapaxes(0, 3) if is_depthwise else _joined_groups(matrices)
         groups, _, channels, filters = self._matrices.shape
-        self._sizes, self._filters, self._width = (groups, channels, filters), len(weight), panel_width(filters, INT32)
+        self._sizes = (filters, 1, 1) if is_depthwise else (groups, channels, filters)
+        self._sweep, self._filters, self._width = _sweeper(is_depthwise), len(weight), panel_width(filters, INT32)
         margins = ((0, 0), (0, -filters % self._width))
         vectors = sums.astype(INT32), scales.astype(FLOAT32), bias.astype(FLOAT32)
         self._vectors = [np.pad(vector.reshape(groups, filters), margins) for vector in vectors]
@@ -133,7 +148,7 @@ class IntegerFilters:
 
     def _pack(self, depth: int) -> np.ndarray:
         """(groups, panels, blocks, words, width, elements of a word), padded with zeros"""
-        groups, _, filters = self._sizes
+        groups, _, _, filters = self._matrices.shape
         blocks = self._matrices.astype(WEIGHT).reshape(groups, -1, depth, filters)
         blocks = np.pad(blocks, ((0, 0), (0, 0), (0, -depth % PER_WORD), (0, -filters % self._width)))
         words = blocks.reshape(*blocks.shape[:2], ceil_div(depth, PER_WORD), PER_WORD, -1, self._width)
@@ -149,7 +164,7 @@ class IntegerFilters:
         source = pixels if plan.padded_shape is None else _padded(pixels, zero_point, plan)
         step, shift = target_grid or (1.0, 0)
         floor = shift if relu else 0 if target_grid else -inf
-        _sweep[target.dtype](
+        self._sweep[target.dtype](
             plan.items, plan.cycles, target, source, weights, *self._vectors,
             zero_point, scale / step, 1 / step, float(shift), float(floor), *plan.arguments,
         )  # fmt: skip

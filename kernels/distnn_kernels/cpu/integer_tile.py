@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from distnn_kernels.cpu.jit import LANES, Pointer, Value, emitted
+from distnn_kernels.cpu.jit import LANES, Pointer, Value
+from distnn_kernels.cpu.jit.bindings import emitted_with_constants
 from distnn_kernels.cpu.jit.host import FEATURES, VECTOR_BYTES
-from distnn_kernels.cpu.jit.values import FLOAT32, INT32, call_function, llvm_type
+from distnn_kernels.cpu.jit.simd import scratch
+from distnn_kernels.cpu.jit.values import FLOAT32, INT32, call_function, llvm_type, loop
 from distnn_kernels.cpu.tile import Arithmetic, Place, emit_panel
 from distnn_kernels.formula import where
 
@@ -38,14 +40,34 @@ def _add_dot_products(left: Value, right: Value, total: Value) -> Value:
     return total + (left & 0xFFFF) * (right << 16 >> 16) + (left >> 16) * (right >> 16)
 
 
-@emitted
+def _store_bytes(target: Pointer, vector: Value, count: Value | None) -> None:
+    if count is None or "+avx512bw" in _FEATURES:
+        target.store(vector, count)
+        return
+    # Elsewhere a masked store of bytes becomes a branch for each lane, which takes seconds to compile.
+    spare = scratch(target, LANES)
+    spare.store(vector)
+    with loop(count) as lane:
+        target[lane] = spare[lane]
+
+
+def _read_word(place: Pointer, width: int) -> list[Value]:
+    return [Pointer(place.builder, place.code, INT32)[0].splat(LANES)] * width
+
+
+def _read_channels(place: Pointer, width: int) -> list[Value]:
+    return [(place + j * LANES).load(LANES).to(INT32) for j in range(width)]
+
+
+@emitted_with_constants
 def multiply_codes(
-    weight_sums: Pointer, scales: Pointer, bias: Pointer, zero_point: Value,
+    is_depthwise: bool, weight_sums: Pointer, scales: Pointer, bias: Pointer, zero_point: Value,
     gain: Value, bias_gain: Value, shift: Value, floor: Value, *operands: Any,
 ) -> None:  # fmt: skip
     """Stores `max(floor, ((a - zero_point) @ b) * scales * gain + bias * bias_gain + shift)`, as float32 or uint8.
 
     `operands` are those of `emit_panel`. The three arrays have an entry a column, and are padded to whole vectors.
+    If `is_depthwise`, column `j` reads its own element of `a`, `j` further on, as a word of one element.
     """
 
     def start(width: int) -> list[Value]:
@@ -58,8 +80,9 @@ def multiply_codes(
         for target, total, column, count in places:
             value = total.get().to(FLOAT32).multiply_add(factors[column], offsets[column])
             value = where(value < floor, floor, value)
-            if target.dtype != FLOAT32:
-                value = (where(value < 255, value, 255) + _ROUNDER).view(INT32)
-            target.store(value, count)
+            if target.dtype == FLOAT32:
+                target.store(value, count)
+            else:
+                _store_bytes(target, (where(value < 255, value, 255) + _ROUNDER).view(INT32), count)
 
-    emit_panel(Arithmetic(start, _add_dot_products, finish), *operands)
+    emit_panel(Arithmetic(start, _read_channels if is_depthwise else _read_word, _add_dot_products, finish), *operands)

@@ -6,7 +6,7 @@ It multiplies rows of `a`, found through tables of offsets, by a panel of `b`:
 
 With one block that is a matrix product. With a row a pixel and a block a filter tap it is a convolution, of any
 stride, dilation and number of dimensions. `b` is read in whole vectors, so its rows must be padded to them.
-How the sums start, grow and are stored is data, an `Arithmetic`: int8 layers bring their own.
+How `a` is read, and how the sums start, grow and are stored, is data, an `Arithmetic`: int8 layers bring their own.
 """
 
 from collections.abc import Callable
@@ -38,6 +38,7 @@ class Place(NamedTuple):
 
 class Arithmetic(NamedTuple):
     start: Callable[[int], list[Value]]  # a row's first sums, given the panel's width in vectors
+    read: Callable[[Pointer, int], list[Value]]  # from a place in `a`, the left operand of each of those sums
     multiply_add: Callable[[Value, Value, Value], Value]  # (left, right, sums) to the new sums
     finish: Callable[[list[Place]], None]
 
@@ -87,6 +88,9 @@ def _emit_plain_panel(c: Pointer, bias: Pointer, accumulate: Value, columns: Val
                 first.set((bias + j * lanes).load(lanes, columns - j * lanes))
         return [first.get() for first in starts]
 
+    def read(place: Pointer, width: int) -> list[Value]:
+        return [place[0].splat(lanes)] * width
+
     def finish(places: list[Place]) -> None:
         with when(accumulate != 0):
             for target, total, _, count in places:
@@ -94,7 +98,7 @@ def _emit_plain_panel(c: Pointer, bias: Pointer, accumulate: Value, columns: Val
         for target, total, _, count in places:
             target.store(total.get(), count)
 
-    emit_panel(Arithmetic(start, Value.multiply_add, finish), c, columns, *operands)
+    emit_panel(Arithmetic(start, read, Value.multiply_add, finish), c, columns, *operands)
 
 
 def emit_panel(
@@ -111,7 +115,7 @@ def emit_panel(
     block_count: Value,
     depth: Value,
 ) -> None:
-    """Sums have `b`'s dtype, and `a` is read in words of that dtype, though its offsets count its own elements."""
+    """The sums have `b`'s dtype; `a` and `c` may have others."""
     lanes = tile_lanes(b.dtype)
 
     def multiply(first_row: Value, height: int, starts: list[Value]) -> None:
@@ -125,8 +129,7 @@ def emit_panel(
                 right = [(b_block + k * b_step + j * lanes).load(lanes) for j in range(len(starts))]
                 a_here = _opaque(a_block + k * a_step)
                 for offset, row in zip(a_offsets, sums):
-                    left = Pointer(a.builder, (a_here + offset).code, b.dtype).load(0).splat(lanes)
-                    for total, vector in zip(row, right):
+                    for total, left, vector in zip(row, arithmetic.read(a_here + offset, len(row)), right):
                         total.set(arithmetic.multiply_add(left, vector, total.get()))
         _write_back(arithmetic, [c + entry[1] for entry in entries], sums, columns, lanes)
 
