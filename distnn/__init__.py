@@ -50,7 +50,21 @@ half, float, double, short, int, long = float16, float32, float64, int16, int32,
 newaxis = None
 
 if typing.TYPE_CHECKING:
-    from distnn import accelerator, amp, backends, cuda, distributed, linalg, nn, optim, parallel, random, utils
+    from distnn import (
+        accelerator,
+        amp,
+        ao,
+        backends,
+        cuda,
+        distributed,
+        linalg,
+        nn,
+        optim,
+        parallel,
+        quantization,
+        random,
+        utils,
+    )
     from distnn.checkpointing import Checkpointer
     from distnn.utils.model_summary import summary
 

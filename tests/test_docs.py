@@ -8,7 +8,10 @@ import pytest
 from ranks import launch
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *[ROOT / f"docs/{name}.md" for name in ("porting", "parallel", "inspecting")]]
+PAGES = [
+    ROOT / "README.md",
+    *[ROOT / f"docs/{name}.md" for name in ("porting", "parallel", "inspecting", "quantization")],
+]
 EXAMPLES = [
     pytest.param(code, id=f"{page.name} {number}")
     for page in PAGES
