@@ -105,7 +105,7 @@ def test_what_cannot_be_pickled_is_reported():
 
 
 @pytest.mark.parametrize(
-    ("die", "says"), [(lambda: os.kill(os.getpid(), signal.SIGKILL), "signal 9"), (lambda: sys.exit(3), "exit code 3")]
+    ("die", "says"), [(lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL"), (lambda: sys.exit(3), "exit code 3")]
 )
 def test_a_death_is_reported_while_waiting_for_another_worker(die, says):
     with pytest.raises(RuntimeError, match=f"worker 1 .* exited unexpectedly.*{says}"):
@@ -137,6 +137,15 @@ def test_persistent_workers_serve_the_newest_iterator():
     assert next(iter(copy.copy(loader))) != first
     with pytest.raises(RuntimeError, match="one iterator at a time"):
         next(older)
+
+
+def test_persistent_workers_are_replaced_after_a_broken_exchange():
+    indices = [0, 1, 2, 3, 4, threading.Lock()]
+    loader = DataLoader(range(5), None, sampler=indices, num_workers=2, persistent_workers=True)
+    with pytest.raises(TypeError, match="cannot pickle"):
+        list(loader)
+    indices.pop()
+    assert list(loader) == indices
 
 
 def test_worker_init_fn_changes_that_workers_dataset():

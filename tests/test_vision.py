@@ -56,6 +56,8 @@ def test_normalize():
     assert_same(transforms.Normalize(distnn.tensor(mean), std)(images), expected)
     assert F.normalize(images, mean, std, inplace=True) is images
     assert_same(images, expected)
+    inputs = [distnn.rand(shape, dtype=distnn.float64).add(1).requires_grad_() for shape in ((2, 2, 2), (2,), (2,))]
+    assert distnn.autograd.gradcheck(F.normalize, inputs)
 
 
 @pytest.mark.parametrize(

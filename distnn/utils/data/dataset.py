@@ -1,7 +1,6 @@
 """Datasets, and ways to combine and split them."""
 
 import bisect
-import functools
 import itertools
 import math
 import warnings
@@ -19,7 +18,6 @@ from distnn.utils.data.collate import default_collate
 Sample = TypeVar("Sample", covariant=True)
 
 
-@functools.lru_cache(256)
 def reads_by(kind: type, method: str) -> bool:
     """Whether a class has this way to read samples, and no subclass has changed what a sample is since."""
     for ancestor in kind.__mro__:
@@ -38,8 +36,7 @@ def samples_at(dataset: Any, indices: Sequence[Any]) -> Any:
 
 def collated_at(dataset: Any, indices: Sequence[Any]) -> Any:
     """The samples under `default_collate`. A dataset's `_collated` gives the same, faster."""
-    kind: type = type(dataset)
-    if reads_by(kind, "_collated"):
+    if reads_by(type(dataset), "_collated"):
         return dataset._collated(indices)
     return default_collate(samples_at(dataset, indices))
 

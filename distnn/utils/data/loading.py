@@ -92,9 +92,14 @@ class _WorkerBatches(Batches):
     def __next__(self) -> Any:
         if self._pool.epoch != self._epoch:
             raise RuntimeError("a loader with persistent_workers serves one iterator at a time, and has a newer one")
-        try:
-            return self._pool.next_batch(self._loader.timeout, self._loader.in_order)
-        except Exhausted:
+        batch, error = self._pool.next_answer(self._loader.timeout, self._loader.in_order)
+        if error is None:
+            return batch
+        if isinstance(error, Exhausted):
             if self._pool is not self._loader._pool:
                 self._pool.close()
-            raise StopIteration from None
+            raise StopIteration
+        try:
+            raise error
+        finally:
+            del error  # a cycle through the traceback would keep the workers alive

@@ -16,6 +16,7 @@ from typing import Any
 from distnn.utils.data.readers import Exhausted, Reader
 from distnn.utils.data.slot import Slot
 from distnn.utils.data.worker import WorkerInfo, serve
+from distnn_launcher.verdict import signal_name
 
 _CHECK_SECONDS = 0.2  # how often a waiting loader looks for dead workers
 _GRACE_SECONDS = 5.0  # for workers to finish the batch in hand, when they are no longer needed
@@ -63,11 +64,7 @@ class _Worker:
     def death(self) -> RuntimeError:
         self.process.join(_GRACE_SECONDS)
         code = self.process.exitcode
-        how = (
-            f"was killed by signal {-code} ({signal.strsignal(-code)})"
-            if code and code < 0
-            else f"had exit code {code}"
-        )
+        how = f"was killed by {signal_name(-code)}" if code and code < 0 else f"had exit code {code}"
         hint = ", which often means that memory ran out" if code == -signal.SIGKILL else ""
         return RuntimeError(f"DataLoader worker {self.id} (pid {self.process.pid}) exited unexpectedly: it {how}{hint}")
 
@@ -75,8 +72,9 @@ class _Worker:
         self.process.join(max(0, deadline - time.monotonic()))
         self.process.kill()
         self.process.join()
-        for end in (self._lifeline, *self._slots):
-            end.close()
+        self._lifeline.close()
+        for slot in self._slots:
+            slot.close()
 
 
 def _end_all(workers: Sequence[_Worker]) -> None:
@@ -107,28 +105,38 @@ class WorkerPool:
     def is_open(self) -> bool:
         return self.close.still_active()
 
+    @contextlib.contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        """An exchange that is broken off, even by Ctrl-C, leaves the slots out of step, and so ends the workers."""
+        if not self.is_open and self._asked:
+            raise RuntimeError("this iterator's DataLoader workers have been stopped; iterate over the loader anew")
+        try:
+            yield
+        except BaseException:
+            for worker in self._workers:
+                worker.process.kill()
+            self.close()
+            raise
+
     def begin(self, tasks: Iterator[Any], timeout: float) -> None:
         """Start an epoch, and drop what is left of the one before."""
-        while self._asked:
-            self._answer(timeout, in_order=False)
-        self._tasks, self.epoch = tasks, self.epoch + 1
-        for worker in self._workers * self._depth:
-            self._ask(worker)
+        with self._all_or_nothing():
+            while self._asked:
+                self._answer(timeout, in_order=False)
+            self._tasks, self.epoch = tasks, self.epoch + 1
+            for worker in self._workers * self._depth:
+                self._ask(worker)
 
-    def next_batch(self, timeout: float, in_order: bool) -> Any:
-        while self._asked:
-            worker, slot = self._answer(timeout, in_order)
-            batch, error = slot.take()
-            if isinstance(error, Exhausted):
-                continue
-            self._ask(worker)
-            if error is None:
-                return batch
-            try:
-                raise error
-            finally:
-                del error  # a cycle through the traceback would keep the workers alive
-        raise Exhausted
+    def next_answer(self, timeout: float, in_order: bool) -> tuple[Any, Exception | None]:
+        """A batch, or what was raised in its place: `Exhausted` at the epoch's end."""
+        with self._all_or_nothing():
+            while self._asked:
+                worker, slot = self._answer(timeout, in_order)
+                batch, error = slot.take()
+                if not isinstance(error, Exhausted):
+                    self._ask(worker)
+                    return batch, error
+        return None, Exhausted()
 
     def _ask(self, worker: _Worker) -> None:
         for task in itertools.islice(self._tasks, 1):
@@ -136,17 +144,10 @@ class WorkerPool:
             self._asked.append(worker)
 
     def _answer(self, timeout: float, in_order: bool) -> tuple[_Worker, Slot]:
-        if not self.is_open:
-            raise RuntimeError("this iterator's DataLoader workers have been stopped; iterate over the loader anew")
-        try:
-            worker = self._wait([self._asked[0]] if in_order else list(dict.fromkeys(self._asked)), timeout)
-            self._asked.remove(worker)
-            return worker, worker.answer()
-        except RuntimeError:
-            for worker in self._workers:
-                worker.process.kill()
-            self.close()
-            raise
+        worker = self._wait([self._asked[0]] if in_order else list(dict.fromkeys(self._asked)), timeout)
+        slot = worker.answer()
+        self._asked.remove(worker)
+        return worker, slot
 
     def _wait(self, candidates: Sequence[_Worker], timeout: float) -> _Worker:
         deadline, bells = time.monotonic() + (timeout or math.inf), [worker.bell for worker in candidates]

@@ -9,6 +9,7 @@ from PIL import Image, ImageEnhance
 import distnn
 from distnn import Tensor
 from distnn.nn import functional as F
+from distnn.ops.elementwise import Elementwise
 from distnn.vision.transforms.functional.conversion import (
     as_float_batch,
     brightest,
@@ -20,19 +21,26 @@ from distnn.vision.transforms.functional.conversion import (
 )
 from distnn.vision.transforms.functional.geometry import as_pair
 
+_HASHED = (tuple, float, int)  # by value, unlike tensors
+_NORMALIZE = Elementwise(
+    "normalize",
+    lambda x, mean, std: (x - mean) / std,
+    lambda grad, std: grad / std,
+    lambda grad, std: -grad / std,
+    lambda grad, result, std: -grad * result / std,
+)
 
-def _numbers(values: Any) -> tuple[float, ...]:
-    if isinstance(values, tuple | list):
-        return tuple(map(float, values))
-    return tuple(distnn.as_tensor(values, dtype=distnn.float64).flatten().tolist())
 
-
-@functools.lru_cache(64)
-def _statistics(mean: tuple[float, ...], std: tuple[float, ...], dtype: Any, device: Any) -> tuple[Tensor, Tensor]:
-    centres, spreads = (distnn.tensor(part, dtype=dtype, device=device).view(-1, 1, 1) for part in (mean, std))
+def _statistics(mean: Any, std: Any, channels: int, dtype: Any, device: Any) -> tuple[Tensor, Tensor]:
+    centres, spreads = (distnn.as_tensor(part, dtype, device).reshape(-1, 1, 1) for part in (mean, std))
+    if len(centres) not in (1, channels) or len(spreads) not in (1, channels):
+        raise RuntimeError(f"mean {mean} and std {std} do not match the image's {channels} channels")
     if not spreads.all():
         raise ValueError(f"std {std} evaluated to zero after conversion to {dtype}, leading to division by zero.")
     return centres, spreads
+
+
+_constant_statistics = functools.lru_cache(64)(_statistics)
 
 
 def normalize(tensor: Tensor, mean: Any, std: Any, inplace: bool = False) -> Tensor:
@@ -42,11 +50,10 @@ def normalize(tensor: Tensor, mean: Any, std: Any, inplace: bool = False) -> Ten
     shape = tensor._array.shape
     if len(shape) < 3:
         raise ValueError(f"Expected a tensor image of size (..., C, H, W). Got {shape}")
-    mean, std = _numbers(mean), _numbers(std)
-    if len(mean) not in (1, shape[-3]) or len(std) not in (1, shape[-3]):
-        raise RuntimeError(f"mean {mean} and std {std} do not match the channels of an image of shape {shape}")
-    centres, spreads = _statistics(mean, std, tensor.dtype, tensor._device)
-    return tensor.sub_(centres).div_(spreads) if inplace else (tensor - centres) / spreads
+    mean, std = tuple(mean) if type(mean) is list else mean, tuple(std) if type(std) is list else std
+    find = _constant_statistics if type(mean) in _HASHED and type(std) in _HASHED else _statistics
+    statistics = find(mean, std, shape[-3], tensor.dtype, tensor._device)
+    return _NORMALIZE.apply((tensor, *statistics), tensor if inplace else None)
 
 
 def _check_channels(img: Tensor) -> None:

@@ -8,6 +8,7 @@ from PIL import Image
 
 import distnn
 from distnn import Tensor
+from distnn.core.devices import CPU
 from distnn.core.tensor import wrap
 
 _BYTE_CHANNELS = {"L": 1, "P": 1, "RGB": 3, "RGBA": 4}
@@ -58,14 +59,17 @@ def pixels_of(pic: Any) -> np.ndarray:
     return pic if pic.ndim == 3 else pic[:, :, None]
 
 
+def _fraction_of_white(level: Any) -> Any:
+    return level / 255
+
+
 def scaled_planes(pixels: np.ndarray) -> Tensor:
     """(..., height, width, channels) as (..., channels, height, width), with bytes scaled to [0, 1]."""
     planes = pixels.swapaxes(-1, -2).swapaxes(-2, -3)
     if planes.dtype != np.uint8:
         return distnn.from_numpy(planes.copy())
-    values = planes.astype(distnn.get_default_dtype().numpy, order="C")
-    values /= 255
-    return wrap(values)
+    dtype = distnn.get_default_dtype().numpy
+    return wrap(CPU.kernels.elementwise(_fraction_of_white, dtype, (np.ascontiguousarray(planes),), dtype))
 
 
 def to_tensor(pic: Any) -> Tensor:

@@ -1,7 +1,7 @@
 """Resizing, cropping, padding and flipping."""
 
 import enum
-import numbers
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -34,8 +34,12 @@ class InterpolationMode(enum.Enum):
         return Image.Resampling[self.name.removesuffix("_EXACT")]
 
 
+def _listed(values: Any) -> list[Any]:
+    return list(values) if isinstance(values, Iterable) else [values]
+
+
 def as_pair(size: Any) -> tuple[int, int]:
-    sizes = [size] if isinstance(size, numbers.Number) else size
+    sizes = _listed(size)
     if len(sizes) not in (1, 2):
         raise ValueError(f"Please provide only two dimensions (h, w) for size, not {size}")
     return int(sizes[0]), int(sizes[-1])
@@ -44,7 +48,7 @@ def as_pair(size: Any) -> tuple[int, int]:
 def pillow_fill(fill: Any, img: Image.Image) -> Any:
     """A colour for the image's mode, from a number or from one for each channel."""
     channels, convert = len(img.getbands()), float if img.mode == "F" else int
-    values = list(fill) if isinstance(fill, tuple | list) else [fill or 0]
+    values = _listed(0 if fill is None else fill)
     if len(values) not in (1, channels):
         raise ValueError(f"fill {fill} does not match the image's {channels} channels")
     colour = tuple(map(convert, values * (channels // len(values))))
@@ -52,7 +56,7 @@ def pillow_fill(fill: Any, img: Image.Image) -> Any:
 
 
 def _resized_size(height: int, width: int, size: Any, max_size: int | None) -> tuple[int, int]:
-    if not isinstance(size, numbers.Number) and len(size) != 1:
+    if len(_listed(size)) != 1:
         if max_size is not None:
             raise ValueError(f"max_size needs size to be the length of the shorter edge, but size is {size}")
         return as_pair(size)
@@ -85,7 +89,7 @@ def resize(
 
 def _margins(padding: Any) -> list[int]:
     """Left, top, right and bottom."""
-    sides = [padding] if isinstance(padding, numbers.Number) else list(padding)
+    sides = _listed(padding)
     if len(sides) not in (1, 2, 4):
         raise ValueError(f"Padding must be an int or a 1, 2, or 4 element tuple, not {padding}")
     return sides * (4 // len(sides))
