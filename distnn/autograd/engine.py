@@ -15,7 +15,8 @@ from distnn_kernels.layout import is_dense
 
 class _Running(threading.local):
     depth = 0  # of backward passes within one another
-    callbacks: dict[Callable[[], None], None]
+    callbacks: dict[Callable[[], None], bool]  # whether each runs after an error too
+    factor = 1.0
 
 
 _running = _Running()
@@ -23,16 +24,21 @@ _adding = threading.RLock()  # backward passes on several threads may reach one 
 _by_sequence = operator.attrgetter("sequence")
 
 
-def at_end_of_backward(callback: Callable[[], None]) -> None:
-    """From a hook: call `callback`, once, when the outermost backward pass has finished."""
+def at_end_of_backward(callback: Callable[[], None], always: bool = False) -> None:
+    """From a hook: call `callback`, once, when the outermost backward pass has finished or, if `always`, failed."""
     if not _running.depth:
         raise RuntimeError("at_end_of_backward can only be called during a backward pass")
-    _running.callbacks[callback] = None
+    _running.callbacks[callback] = always
 
 
 def current_pass() -> object | None:
     """Something that identifies the outermost backward pass, while one is running."""
     return _running.callbacks if _running.depth else None
+
+
+def pass_factor() -> float:
+    """What the running backward pass was scaled by, at the claim of a sink."""
+    return _running.factor
 
 
 def run_backward(
@@ -50,7 +56,7 @@ def run_backward(
     """
     outer = mode.enabled, mode.autocast, _running.depth
     if not outer[2]:
-        _running.callbacks = {}
+        _running.callbacks, _running.factor = {}, 1.0
     mode.enabled, mode.autocast, _running.depth = create_graph, None, outer[2] + 1
     captured: dict[Node, Tensor] = {}
 
@@ -68,6 +74,9 @@ def run_backward(
         return captured
     finally:
         mode.enabled, mode.autocast, _running.depth = outer
+        for callback, always in () if outer[2] else _running.callbacks.items():
+            if always:
+                callback()
 
 
 def finish_deferred(deferred: Sequence[tuple[Node, Any, Sequence[Any] | None]]) -> None:
@@ -171,10 +180,11 @@ def _propagate(
 
 
 def _begin_sinks(leaves: Collection[Node], pending: dict[Node, Any]) -> None:
-    factors = [leaf.sink.begin() for leaf in leaves if leaf.sink is not None]
-    factor = next((factor for factor in factors if factor != 1), 1)
-    if factor != 1 and _running.depth == 1:  # a pass within a pass starts from gradients that are scaled already
-        pending.update({node: grad * factor for node, grad in pending.items()})
+    claims = [leaf.sink.begin() for leaf in leaves if leaf.sink is not None]
+    if claims and _running.depth == 1:  # a pass within a pass starts from gradients that are scaled already
+        factor = _running.factor = max(claims).factor
+        if factor != 1:
+            pending.update({node: grad * factor for node, grad in pending.items()})
 
 
 def _defer(node: Node, grad: Any, needs: Sequence[Any], deferred: list[Any]) -> bool:

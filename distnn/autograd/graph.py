@@ -12,7 +12,7 @@ Saved tensors are checked against in-place changes. Written with tensor ops, `ba
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from distnn.autograd import anomaly
 from distnn.autograd.modes import mode
@@ -124,11 +124,18 @@ class Port(Node):
         return self.parents[0].name()  # type: ignore[union-attr]
 
 
+class Claim(NamedTuple):
+    """A factor to scale a whole backward pass by. Of several, the one with the highest priority applies."""
+
+    priority: tuple[Any, ...]
+    factor: float
+
+
 class Sink(Protocol):
     """Takes charge of a leaf's gradient, for a parallel wrapper. `autograd.grad` bypasses it."""
 
-    def begin(self) -> float:
-        """A backward pass that reaches the leaf is starting. Returns the factor to scale the whole pass by."""
+    def begin(self) -> Claim:
+        """A backward pass that reaches the leaf is starting."""
 
     def destination(self) -> Any:
         """Memory to compute the gradient straight into, or None."""

@@ -54,6 +54,9 @@ class Bucket:
     def is_started(self) -> bool:
         return self._in_flight is not None
 
+    def trained(self) -> list[tuple[Tensor, Slot]]:
+        return [(parameter, slot) for parameter, slot in zip(self.parameters, self.slots) if parameter.requires_grad]
+
     def start(self, wire_dtype: dtypes.dtype | None, overlaps: bool, contributes: bool = True) -> None:
         """Begin averaging. A rank that does not contribute sends zeros, and leaves its own gradients alone."""
         pairs = list(zip(self.slots, (parameter._grad if contributes else None for parameter in self.parameters)))

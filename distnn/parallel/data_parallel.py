@@ -7,11 +7,13 @@ from typing import Any
 from distnn import distributed as dist
 from distnn.autograd.modes import mode, setting
 from distnn.core import devices, dtypes
+from distnn.core.nesting import tensors_in
+from distnn.distributed.algorithms.ddp_comm_hooks.default_hooks import StockHook
 from distnn.nn import Module
 from distnn.optim import Optimizer
 from distnn.parallel.join import Join
 from distnn.parallel.reducer import Reducer
-from distnn.parallel.replicas import broadcast_all, check_same_structure, replicated_parameters
+from distnn.parallel.replicas import broadcast_all, check_replicated, check_same_structure, replicated_parameters
 from distnn.parallel.sync_batch_norm import BatchPeers, SyncBatchNorm
 from distnn.parallel.wrapper import Wrapper
 from distnn.utils.data import DistributedLoader
@@ -19,6 +21,12 @@ from distnn.utils.data import DistributedLoader
 __all__ = ["DistributedDataParallel"]
 
 _MEBIBYTE = 1 << 20
+
+
+def _refuse_to_train_a_copy(grad: Any) -> None:
+    raise RuntimeError(
+        "a copy of a DistributedDataParallel does not average gradients; to train it, wrap its `.module` again"
+    )
 
 
 class DistributedDataParallel(Wrapper):
@@ -61,7 +69,9 @@ class DistributedDataParallel(Wrapper):
         self.module, self.process_group, self.loader = module, process_group, loader
         self.broadcast_buffers, self.require_backward_grad_sync = broadcast_buffers, True
         self._reducer: Reducer | None = None
+        self._is_cut_off = False
         if ranks > 1:
+            self._check_replicated()
             named = [*replicated_parameters(module), *(module.named_buffers() if broadcast_buffers else ())]
             check_same_structure(named, process_group)
             if init_sync:
@@ -74,10 +84,23 @@ class DistributedDataParallel(Wrapper):
                 "DistributedDataParallel is not needed when a module has no parameter that requires a gradient"
             )
 
+    def _check_replicated(self) -> None:
+        check_replicated(self.parameters(), self.process_group, type(self).__name__)
+        if len(replicated_parameters(self.module)) < len(list(self.parameters())):
+            raise ValueError("a fully sharded model averages its own gradients, and cannot be replicated further")
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         reducer = self._reducer
-        if reducer is None or not mode.enabled:
+        if not mode.enabled:
             return self.module(*args, **kwargs)
+        if reducer is None:
+            result = self.module(*args, **kwargs)
+            if self._is_cut_off and self.training and any(x.requires_grad for x in self.parameters()):
+                for output in tensors_in(result):
+                    if output.grad_fn is not None:
+                        output.register_hook(_refuse_to_train_a_copy)
+            return result
+        reducer.follow_parameters()
         reducer.synchronises = self.require_backward_grad_sync
         if self.loader is None:
             result = self.module(*args, **kwargs)
@@ -92,6 +115,18 @@ class DistributedDataParallel(Wrapper):
         tokens. The gradient is then that of the mean over all ranks' items, whose number this returns.
         """
         return float(count) if self._reducer is None else self._reducer.weighting.weigh_by(count)
+
+    def register_comm_hook(self, state: dist.ProcessGroup | None, hook: StockHook) -> None:
+        """PyTorch's way to say `compress=`. Only the hooks of `ddp_comm_hooks.default_hooks` are supported."""
+        if not isinstance(hook, StockHook):
+            raise NotImplementedError(
+                f"a communication hook must be allreduce_hook, fp16_compress_hook or bf16_compress_hook, not {hook!r}"
+            )
+        given, own = (dist.get_process_group_ranks(group) for group in (state, self.process_group))
+        if given != own:
+            raise ValueError(f"the hook's group has ranks {given}, but the model's has {own}")
+        if self._reducer is not None:
+            self._reducer.wire_dtype = hook.wire_dtype
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -123,4 +158,5 @@ class DistributedDataParallel(Wrapper):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as a running average of the weights, holds the model and does not communicate."""
-        return self.__dict__ | {"_reducer": None, "loader": None, "process_group": None}
+        is_cut_off = self._is_cut_off or self._reducer is not None
+        return self.__dict__ | {"_reducer": None, "_is_cut_off": is_cut_off, "loader": None, "process_group": None}

@@ -1,13 +1,13 @@
 """Data parallelism in which each rank stores only a shard of the parameters, gradients and optimizer state (ZeRO-3)."""
 
 import math
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 from distnn import distributed as dist
 from distnn.autograd import no_grad
 from distnn.autograd.engine import at_end_of_backward, current_pass
+from distnn.autograd.graph import Claim
 from distnn.core.placement import SHARDS, Split, placement_of
 from distnn.core.tensor import Tensor
 from distnn.distributed.world import resolve
@@ -15,7 +15,8 @@ from distnn.nn import Module
 from distnn.parallel.data_parallel import DistributedDataParallel
 from distnn.parallel.gathered import StandIn
 from distnn.parallel.paging import build_in_shards
-from distnn.parallel.replicas import broadcast_all, check_same_structure
+from distnn.parallel.reducer import Reducer
+from distnn.parallel.replicas import broadcast_all, check_replicated, check_same_structure
 from distnn.parallel.shards import shard_split
 from distnn.parallel.splits import add_split, local_part, whole_shape
 from distnn.utils.data import DistributedLoader
@@ -29,8 +30,8 @@ _KEPT_IN_BACKWARD = 4  # gathered parameters; frozen ones get no gradient whose 
 class _Gatherer:
     """Puts the stand-ins in place for the extent of any module's call or of a backward pass, and releases them."""
 
-    def __init__(self, module: Module, splits: dict[Tensor, Split], weighting: Any) -> None:
-        self._weighting, self._depth = weighting, 0
+    def __init__(self, module: Module, splits: dict[Tensor, Split], reducer: Reducer) -> None:
+        self._reducer, self._depth = reducer, 0
         self._pass: object = None
         self._gathered: list[StandIn] = []
         stand_ins = {
@@ -43,19 +44,10 @@ class _Gatherer:
             for name, parameter in owner._parameters.items()
             if parameter in stand_ins
         ]
-        this: Any = weakref.proxy(self)
-        for owner in module.modules():
+        for owner in module.modules():  # the hooks keep this alive, so the model works without its wrapper too
             if any(parameter in stand_ins for parameter in owner.parameters()):
-                handles = (
-                    owner.register_forward_pre_hook(lambda *_: this.enter(), prepend=True),
-                    owner.register_forward_hook(lambda *_: this.leave(), always_call=True),
-                )
-                for handle in handles:
-                    weakref.finalize(self, handle.remove)
-
-    @property
-    def weight(self) -> float:
-        return self._weighting.factor
+                owner.register_forward_pre_hook(lambda *_: self.enter(), prepend=True)
+                owner.register_forward_hook(lambda *_: self.leave(), always_call=True)
 
     def _swap(self, in_use: bool) -> None:
         for attributes, name, stand_in in self._places:
@@ -74,12 +66,12 @@ class _Gatherer:
         if not self._depth and current_pass() is None:
             self._swap(False)
 
-    def begin_backward(self) -> float:
+    def begin_backward(self) -> Claim:
         if self._pass is not current_pass():  # a checkpointed function may use parameters outside any module's call
             self._pass = current_pass()
             self._swap(True)
-            at_end_of_backward(self._end_backward)
-        return self._weighting.begin()
+            at_end_of_backward(self._end_backward, always=True)
+        return self._reducer.weighting.begin()
 
     def _end_backward(self) -> None:
         self.release()
@@ -97,6 +89,9 @@ class _Gatherer:
 
 class FullyShardedDataParallel(DistributedDataParallel):
     """What `fully_shard` returns. `parameters()` gives this rank's shards."""
+
+    def _check_replicated(self) -> None:
+        """`fully_shard` has, before it split the parameters."""
 
     def join(self, *args: Any, **kwargs: Any) -> Any:
         raise RuntimeError("every rank must take every step of a fully sharded model; use a DistributedLoader")
@@ -142,6 +137,7 @@ def fully_shard(
             "the model is sharded already; one call of fully_shard, on the whole model, shards every layer"
         )
     if ranks > 1:
+        check_replicated(module.parameters(), group, "fully_shard")
         whole = [(name, parameter) for name, parameter in module.named_parameters() if parameter not in splits]
         check_same_structure(whole, group)
         # The ranks' shards differ in size, and all must come to the same choice.
@@ -156,5 +152,5 @@ def fully_shard(
             add_split(parameter, split)
     wrapper = FullyShardedDataParallel(module, process_group=group, loader=loader)
     if wrapper._reducer is not None:
-        wrapper._gatherer = _Gatherer(module, splits, wrapper._reducer.weighting)
+        _Gatherer(module, splits, wrapper._reducer)
     return wrapper

@@ -9,8 +9,8 @@ import weakref
 from typing import Any
 
 from distnn.autograd.aliasing import Placement
-from distnn.autograd.engine import deliver
-from distnn.autograd.graph import Leaf
+from distnn.autograd.engine import add_to_grad, deliver, pass_factor
+from distnn.autograd.graph import Claim, Leaf
 from distnn.core.placement import Split
 from distnn.core.size import Size
 from distnn.core.tensor import Storage, Tensor, wrap
@@ -51,7 +51,7 @@ class _Sink:
     def __init__(self, stand_in: "StandIn") -> None:
         self._stand_in = weakref.proxy(stand_in)
 
-    def begin(self) -> float:
+    def begin(self) -> Claim:
         return self._stand_in.owner.begin_backward()
 
     def destination(self) -> None:
@@ -60,8 +60,25 @@ class _Sink:
     def accumulate(self, tensor: Tensor, grad: Tensor) -> None:
         stand_in = self._stand_in
         stand_in.owner.release()
-        shard = stand_in.exchange.average(grad if stand_in.owner.weight else zeros_like(grad))
-        deliver(stand_in.parameter._node, shard)
+        shard = stand_in.exchange.average(grad if pass_factor() else zeros_like(grad))
+        stand_in.is_delivering = True
+        try:
+            deliver(stand_in.parameter._node, shard)
+        finally:
+            stand_in.is_delivering = False
+
+
+class _ShardSink(_Sink):
+    """A term that is computed from the shard itself is not averaged, so it must not be weighted either."""
+
+    def accumulate(self, tensor: Tensor, grad: Tensor) -> None:
+        factor = 1 if self._stand_in.is_delivering else pass_factor()
+        if not factor:
+            raise RuntimeError(
+                "the loss reads a sharded parameter outside the model's call, and this rank has no samples to compute "
+                "that term with; compute it in `forward`, or use the optimizer's weight_decay"
+            )
+        add_to_grad(tensor, grad if factor == 1 else grad / factor)
 
 
 class StandIn(Tensor):
@@ -69,6 +86,7 @@ class StandIn(Tensor):
         self.parameter, self.exchange, self.owner = parameter, Exchange(split, number), weakref.proxy(owner)
         self._whole: tuple[Any, _GatheredStorage] | None = None
         self._shard_node: Any = None
+        self.is_delivering = False
 
     def refresh(self) -> None:
         """Follow the shard's device, dtype and `requires_grad`."""
@@ -79,6 +97,7 @@ class StandIn(Tensor):
             if parameter._node is not None:
                 leaf = self._node = Leaf(parameter)
                 leaf.shape, leaf.retainer, leaf.sink = tuple(self.shape), weakref.ref(self), _Sink(self)
+                parameter._node.sink = _ShardSink(self)
 
     def _gathered(self) -> tuple[Any, _GatheredStorage]:
         if self._whole is None:

@@ -1,18 +1,24 @@
 """Average gradients over the ranks at the end of each backward pass, or during it where they cross hosts."""
 
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
 from distnn import distributed as dist
-from distnn.autograd.engine import add_to_grad, at_end_of_backward, current_pass
+from distnn.autograd.engine import add_to_grad, at_end_of_backward, current_pass, pass_factor
+from distnn.autograd.graph import Claim
 from distnn.autograd.modes import mode
 from distnn.core import dtypes
 from distnn.core.tensor import Tensor, wrap
 from distnn.nn import Module
 from distnn.ops.creation import tensor, zeros_like
 from distnn.parallel.buckets import HINT, Bucket, Slot, fill_buckets
-from distnn.parallel.replicas import broadcast_all, check_in_step, check_not_drifted, replicated_parameters
+from distnn.parallel.replicas import (
+    broadcast_all,
+    check_in_step,
+    check_none_added,
+    check_not_drifted,
+    replicated_parameters,
+)
 from distnn.parallel.shares import Weighting
 from distnn.utils.data import DistributedLoader
 
@@ -26,7 +32,7 @@ class _Sink:
         self._reducer: Any = weakref.proxy(reducer)
         self._bucket, self._slot, self._parameter = bucket, slot, weakref.ref(parameter)
 
-    def begin(self) -> float:
+    def begin(self) -> Claim:
         return self._reducer.weighting.begin()
 
     def destination(self) -> Any:
@@ -38,7 +44,7 @@ class _Sink:
     def accumulate(self, tensor: Tensor, grad: Tensor) -> None:
         reducer, slot = self._reducer, self._slot
         reducer.before_accumulating(self._bucket, slot)
-        if not reducer.weighting.factor:  # a stand-in's gradient may be NaN, which no weight would cancel
+        if not pass_factor():  # a stand-in's gradient may be NaN, which no weight would cancel
             grad = zeros_like(grad)
         if tensor._grad is None and not mode.enabled and slot.is_free():
             tensor._grad = wrap(slot.lend(), tensor._device)
@@ -47,8 +53,9 @@ class _Sink:
             add_to_grad(tensor, grad)
 
 
-def _detach(leaves: Sequence[Any], sinks: Sequence[_Sink]) -> None:
-    for leaf, sink in zip(leaves, sinks):
+def _detach(links: list[tuple[Any, _Sink]]) -> None:
+    while links:
+        leaf, sink = links.pop()
         if leaf.sink is sink:
             leaf.sink = None
 
@@ -74,37 +81,54 @@ class Reducer:
         self._module, self._bucket_bytes, self._shares_buffers = module, bucket_bytes, shares_buffers
         self._pass: object = None
         self._averagings = 0
-        self._build()
+        self._allocated: list[Bucket] = []
+        self._links: list[tuple[Any, _Sink]] = []
+        weakref.finalize(self, _detach, self._links)
+        self._allocate()
 
-    def _build(self) -> None:
-        self._leaves = [parameter._node for _, parameter in self._named]
-        trained = [parameter for _, parameter in self._named if parameter.requires_grad]
-        self._buckets = [Bucket(members, self.group) for members in fill_buckets(trained, self._bucket_bytes)]
+    def _allocate(self) -> None:
+        """A collective. A parameter keeps a slot while it is frozen, since a GAN freezes some at every step."""
+        placed = {parameter for bucket in self._allocated for parameter in bucket.parameters}
+        members = [parameter for _, parameter in self._named if parameter.requires_grad or parameter in placed]
+        self._allocated = [Bucket(some, self.group) for some in fill_buckets(members, self._bucket_bytes)]
+        self._dtypes = {parameter: parameter.dtype for parameter in members}
         self._buffer_owners = [
             owner for owner in self._module.modules() if owner._buffer_names and self._shares_buffers
         ]
-        leaves, sinks = [], []
+        self._leaves: list[Any] | None = None
+        self.follow_parameters()
+
+    def follow_parameters(self) -> None:
+        """Notice parameters that were frozen, unfrozen or converted. It does not communicate."""
+        leaves = [parameter._node for _, parameter in self._named]
+        if leaves == self._leaves:
+            return
+        self._leaves = leaves
+        _detach(self._links)
+        self._is_outgrown = any(x.requires_grad and self._dtypes.get(x) is not x.dtype for _, x in self._named)
+        self._buckets = [bucket for bucket in self._allocated if any(x.requires_grad for x in bucket.parameters)]
         for number, bucket in enumerate(self._buckets):
-            for parameter, slot in zip(bucket.parameters, bucket.slots):
-                leaves.append(parameter._node)
-                sinks.append(_Sink(self, number, slot, parameter))
-                parameter._node.sink = sinks[-1]
-        weakref.finalize(self, _detach, leaves, sinks)
+            for parameter, slot in bucket.trained():
+                if self._dtypes[parameter] is parameter.dtype:
+                    parameter._node.sink = _Sink(self, number, slot, parameter)
+                    self._links.append((parameter._node, parameter._node.sink))
+
+    def _prepare(self) -> None:
+        for bucket in self._allocated:
+            if bucket.is_started:  # by a pass that ended in an exception
+                bucket.finish(delivers=False)
+        self.follow_parameters()
+        if self._is_outgrown:
+            self._allocate()
 
     def is_in_backward(self) -> bool:
         return self._pass is not None and self._pass is current_pass()
 
     def _begin(self) -> None:
-        if self.is_in_backward():
-            return
         self._pass = current_pass()
-        for bucket in self._buckets:
-            if bucket.is_started:  # by a pass that ended in an exception
-                bucket.finish(delivers=False)
-        if self._leaves != [parameter._node for _, parameter in self._named]:  # unfrozen, or of another dtype now
-            self._build()
+        self._prepare()
         self._overlaps = self.synchronises and self.group.spans_hosts and self.join is None and len(self._buckets) > 1
-        self._waiting = [set(bucket.slots) for bucket in self._buckets] if self._overlaps else []
+        self._waiting = [{slot for _, slot in bucket.trained()} for bucket in self._buckets if self._overlaps]
         self._started, self._is_stale = 0, False
         if self.synchronises:
             at_end_of_backward(self.average)
@@ -124,6 +148,8 @@ class Reducer:
 
     def average(self) -> None:
         """Average the gradients as they stand, and copy the buffers from one rank."""
+        if not self.is_in_backward():
+            self._prepare()
         source, scale = (0, 1) if self.join is None else self.join.roll_call(present=True)
         started, overlapped = (self._started, self._overlaps) if self.is_in_backward() else (0, False)
         self._exchange(started, overlapped, scale=scale)
@@ -140,6 +166,7 @@ class Reducer:
             with dist.hint(HINT):
                 if self._loader is not None:
                     check_in_step(self._loader, self.group)
+                check_none_added(self._named, self._module)
                 check_not_drifted(self._named, self.group)
 
     def shadow(self, source: int) -> None:

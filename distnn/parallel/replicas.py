@@ -7,7 +7,7 @@ from distnn.autograd import no_grad
 from distnn.core import dtypes
 from distnn.core.placement import SHARDS, placement_of
 from distnn.core.tensor import Tensor
-from distnn.nn import Module
+from distnn.nn import Module, Parameter
 from distnn.ops.creation import tensor
 from distnn.ops.joining import stack
 from distnn.utils.data import DistributedLoader
@@ -22,6 +22,17 @@ def replicated_parameters(module: Module) -> Named:
     """Those that every data-parallel rank holds a copy of."""
     named = module.named_parameters()
     return [(name, x) for name, x in named if all(split.level != SHARDS for split in placement_of(x))]
+
+
+def check_replicated(parameters: Iterable[Tensor], group: dist.ProcessGroup | None, user: str) -> None:
+    """The ranks of `group` must hold the same parts of the same parameters."""
+    ranks = set(dist.get_process_group_ranks(group))
+    for other in {split.group for parameter in parameters for split in placement_of(parameter)}:
+        if len(common := ranks.intersection(other.ranks)) > 1:
+            raise ValueError(
+                f"{user} needs the same parameters on all ranks of its group, but ranks {sorted(common)} hold "
+                "different parts of the model; give it the group of the Mesh's data axis"
+            )
 
 
 def check_same_structure(named: Named, group: dist.ProcessGroup | None) -> None:
@@ -59,6 +70,15 @@ def broadcast_all(tensors: Iterable[Tensor], source: int, group: dist.ProcessGro
         dist.broadcast(flat, source, group)
         for each, part in () if sends else zip(members, parts):
             kernels.copy_into(each._array, part)
+
+
+def check_none_added(named: Named, module: Module) -> None:
+    known = {parameter for _, parameter in named}
+    for name, parameter in replicated_parameters(module):
+        if isinstance(parameter, Parameter) and parameter.requires_grad and parameter not in known:
+            raise RuntimeError(
+                f"`{name}` was added to the model after it was wrapped, so its gradient is not averaged; wrap it again"
+            )
 
 
 def check_in_step(loader: DistributedLoader, group: dist.ProcessGroup | None) -> None:

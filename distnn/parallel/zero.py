@@ -7,7 +7,7 @@ from distnn import distributed as dist
 from distnn.core.tensor import Tensor
 from distnn.optim import LBFGS, Optimizer
 from distnn.optim.optimizer import Group, Params
-from distnn.parallel.replicas import broadcast_all
+from distnn.parallel.replicas import broadcast_all, check_replicated
 
 __all__ = ["ZeroRedundancyOptimizer"]
 
@@ -44,6 +44,7 @@ class ZeroRedundancyOptimizer(Optimizer):
 
     def _share_out(self, group: Group) -> Group:
         """Largest first, each parameter goes to the rank that has least. Returns this rank's part of the group."""
+        check_replicated(group["params"], self.process_group, type(self).__name__)
         loads = [sum(parameter.numel() for parameter in owned) for owned in self._owned]
         for parameter in sorted(group["params"], key=Tensor.numel, reverse=True):
             rank = loads.index(min(loads))

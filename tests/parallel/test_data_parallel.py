@@ -6,6 +6,7 @@ import pytest
 import distnn
 from distnn import distributed as dist
 from distnn import nn, parallel
+from distnn.distributed.algorithms.ddp_comm_hooks import default_hooks
 from distnn.nn import functional as F
 from distnn.parallel import DistributedDataParallel
 from distnn.utils.checkpoint import checkpoint
@@ -37,6 +38,10 @@ def assert_average_gradients(model, serial, loss_of):
     ranks = dist.get_world_size()
     loss_of(model, dist.get_rank()).backward()
     (sum(loss_of(serial, rank) for rank in range(ranks)) / ranks).backward()
+    assert_same_gradients(model, serial)
+
+
+def assert_same_gradients(model, serial):
     for (name, ours), theirs in zip(model.named_parameters(), serial.parameters(), strict=True):
         assert (ours.grad is None) == (theirs.grad is None), name
         if ours.grad is not None:
@@ -75,6 +80,63 @@ def check_a_count_from_the_user():
     whole.backward()
     assert_close(model.module[0].weight.grad, serial[0].weight.grad)
     assert parallel.global_mean(loss.detach() * count, count) == pytest.approx(whole.item())
+
+
+def check_a_count_covers_every_forward_pass_of_its_loss():
+    ranks, rank = dist.get_world_size(), dist.get_rank()
+    loader = DistributedLoader(doubles(ranks + 1, 4), ranks + 1)
+    (encoder, serial_encoder), (head, serial_head) = (
+        twins(net, loader=loader) for net in (perceptron(), nn.Linear(3, 3))
+    )
+    kept = distnn.arange(3) <= distnn.tensor([0, *range(ranks)])[:, None]  # rank 0 has two samples
+
+    def loss_of(encoder, head, x, kept):
+        return head(encoder(x) * encoder(x + 1))[kept].square().mean()
+
+    own = kept[rank + 1 : rank + 2] if rank else kept[:2]
+    loss = loss_of(encoder, head, next(iter(loader)), own)
+    encoder.weigh_by(own.sum())
+    loss.backward()
+    loss_of(serial_encoder, serial_head, loader.dataset, kept).backward()
+    assert_same_gradients(encoder, serial_encoder)
+    assert_same_gradients(head, serial_head)
+
+
+def check_losses_of_several_batches_wait_for_backward():
+    data = doubles(8, 4)
+    loader = DistributedLoader(data, 7)  # most ranks have no share of the last batch
+    model, serial = twins(perceptron(), loader=loader)
+    for net, batches in ((model, loader), (serial, data.split(7))):
+        sum(net(x).square().mean() for x in batches).backward()
+        for loss in [net(x).exp().mean() for x in batches]:
+            loss.backward()
+    assert_same_gradients(model, serial)
+
+
+def check_a_gan_that_freezes_its_critic():
+    data = doubles(15, 4)
+    loader, addresses = DistributedLoader(data, 7), []
+    ours, serial = zip(twins(perceptron(), loader=loader), twins(nn.Linear(3, 1), loader=loader))
+    for (maker, critic), batches in ((serial, data.split(7)), (ours, loader)):
+        addresses.clear()
+        for x in batches:
+            fake = maker(x)
+            loss = (critic.requires_grad_(True)(fake.detach()).exp() - critic(x[:, 1:])).mean()
+            train(critic.parameters(), loss.backward, [()])
+            addresses.append(next(critic.parameters()).grad.data_ptr())
+            train(maker.parameters(), critic.requires_grad_(False)(fake).mean().backward, [()])
+    assert addresses[0] == addresses[1]  # freezing allocates no new buckets
+    assert_same_state(nn.ModuleList(ours), nn.ModuleList(serial))
+
+
+def check_an_error_in_backward_leaves_the_next_pass_right():
+    (model, serial), x = twins(perceptron()), doubles(9, 2, 4)
+    failing = x[0].clone().requires_grad_()
+    failing.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model(failing).sum().backward()
+    model.zero_grad()
+    assert_average_gradients(model, serial, lambda net, rank: net(x[rank]).square().sum())
 
 
 def check_the_loader_gives_each_sample_once_and_resumes():
@@ -232,6 +294,11 @@ def check_compression():
     grad = model.module[0].weight.grad
     assert_close(grad, serial[0].weight.grad, tolerance=1e-2)
     assert distnn.equal(grad, grad.bfloat16().double())
+    model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    model(x).sum().backward()
+    assert distnn.equal(grad, grad.half().double()) and not distnn.equal(grad, grad.bfloat16().double())
+    with pytest.raises(NotImplementedError, match="fp16_compress_hook"):
+        model.register_comm_hook(None, print)
 
 
 def check_dropout_differs_while_replicas_stay_identical():
@@ -263,6 +330,11 @@ def check_faults_are_named_on_every_rank():
     model = twins(perceptron())[0]
     model.module[2].bias.data[0] += dist.get_rank() * 1e-3
     with pytest.raises(RuntimeError, match=r"drifted apart: `2\.bias`"):
+        model(doubles(2, 4)).sum().backward()
+    with pytest.raises(RuntimeError, match="a copy of a DistributedDataParallel"):
+        copy.deepcopy(model)(doubles(2, 4)).sum().backward()
+    model.module[4] = nn.Linear(6, 2).double()
+    with pytest.raises(RuntimeError, match=r"`4\.weight` was added"):
         model(doubles(2, 4)).sum().backward()
     loader = DistributedLoader(doubles(20, 4), 4)
     model = twins(perceptron(), loader=loader)[0]

@@ -85,6 +85,25 @@ def check_changes_during_forward_reach_the_shards():
     assert_same_state(model, serial)
 
 
+def check_a_penalty_on_the_shards_with_an_uneven_batch():
+    serial, data = nn.Linear(6, 6).double(), distnn.randn(5, 6).double()
+    model = parallel.fully_shard(copy.deepcopy(serial), loader=(loader := DistributedLoader(data, 5)))
+    for net, x in ((model, next(iter(loader))), (serial, data)):
+        loss = net(x).exp().mean() + sum(parameter.square().sum() for parameter in net.parameters())
+        train(net.parameters(), loss.backward, [()])
+    assert_same_state(model, serial)
+
+
+def check_sharding_in_place_and_an_error_in_backward():
+    serial, x = nn.Linear(6, 6).double(), distnn.ones(6).double().requires_grad_()
+    parallel.fully_shard(model := copy.deepcopy(serial))
+    with x.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+        model(x).sum().backward()
+    for net in (model, serial):
+        train(net.parameters(), lambda net=net: net(x).exp().sum().backward(), [()])
+    assert_same_state(model, serial)
+
+
 def check_whole_parameters_do_not_outlive_their_layers():
     model, wholes = parallel.fully_shard(nn.Sequential(*[nn.Linear(8, 8) for _ in range(4)])), []
     for layer in model.module:
@@ -101,6 +120,8 @@ def check_ranks_that_use_different_parameters_are_told():
         model.module[dist.get_rank() % 2](distnn.ones(12))
     with pytest.raises(ValueError, match="sharded already"):
         parallel.fully_shard(model)
+    with pytest.raises(ValueError, match="different parts of the model"):
+        ZeroRedundancyOptimizer(model.parameters(), distnn.optim.Adam)
 
 
 def check_zero_matches_serial_and_resumes():
