@@ -7,18 +7,17 @@ from typing import Any
 from distnn import distributed as dist
 from distnn.autograd import enable_grad, no_grad
 from distnn.core import dtypes
-from distnn.core.nesting import map_tensors, tensors_in
+from distnn.core.nesting import tensors_in
 from distnn.core.placement import STAGES, even_shares
 from distnn.core.tensor import Tensor
 from distnn.distributed.world import resolve
 from distnn.nn import Module, ModuleList, Parameter
 from distnn.nn.modules.batchnorm import _BatchNorm
 from distnn.ops.creation import empty, tensor
-from distnn.ops.joining import cat
 from distnn.parallel.data_parallel import DistributedDataParallel
 from distnn.parallel.fully_sharded import FullyShardedDataParallel, fully_shard
 from distnn.parallel.pipelining.execution import Execution
-from distnn.parallel.pipelining.microbatches import batch_size, cut, items_averaged
+from distnn.parallel.pipelining.microbatches import batch_size, cut, items_averaged, join, loss_option
 from distnn.parallel.pipelining.partition import as_sequential, partition
 from distnn.parallel.pipelining.schedules import check_name, make_schedule, simulate
 from distnn.parallel.pipelining.ties import Ties
@@ -84,19 +83,20 @@ class Pipeline(Module):
             self.add_module(name, layer)
         self._ties = Ties(stages, self._group)
         self._replica: list[DistributedDataParallel] = []  # in a list, or it would be a child
+        layers = ModuleList(self.children())
         if not any(parameter.requires_grad for parameter in self.parameters()):
-            self._add_placeholder(next(model.parameters(), empty(0)))
-        elif self._data_group is not None:
-            layers = ModuleList(self.children())
+            layers.placeholder = self._add_placeholder(next(model.parameters(), empty(0)))
+        if self._data_group is not None:
             self._replica.append(
                 fully_shard(layers, data_group) if shard else DistributedDataParallel(layers, process_group=data_group)
             )
 
-    def _add_placeholder(self, like: Tensor) -> None:
+    def _add_placeholder(self, like: Tensor) -> Parameter:
         """An optimizer needs a parameter, and gradient clipping learns of the other stages from one."""
         self._placeholder = Parameter(like.new_empty(0))
         self._parameter_names["_placeholder"] = False
         add_split(self._placeholder, make_split(STAGES, self._group))
+        return self._placeholder
 
     @property
     def is_first(self) -> bool:
@@ -166,10 +166,10 @@ class Pipeline(Module):
         """Add the gradients of `loss_fn(model(inputs), targets)` over the global batch, and return that loss.
 
         Only the first stage needs `inputs`, and only the last `targets`. The loss must be a "mean" or a "sum";
-        `reduction` says which, if a loss module does not. A mean is taken to be over the samples or, with integer
-        targets, over those that are not ignored. For any other, `count(targets)` gives the number of its terms.
+        `reduction` says which, if a loss module or a `partial` does not. A mean is taken to be over the samples or,
+        with integer targets, over those that are not ignored. For any other, `count(targets)` counts its terms.
         """
-        reduction = reduction or getattr(loss_fn, "reduction", "mean")
+        reduction = reduction or loss_option(loss_fn, "reduction", "mean")
         if reduction not in ("mean", "batchmean", "sum"):
             raise ValueError(f"a pipeline's loss must be a 'mean' or a 'sum', but its reduction is {reduction!r}")
         samples, microbatches = self._agree(inputs, targets, trains=True)
@@ -189,6 +189,7 @@ class Pipeline(Module):
         reducers: list[Any] = [replica._reducer for replica in self._replica]
         for reducer in reducers:
             reducer.synchronises = False
+            reducer.follow_parameters()
         self._ties.before_step()
         self._run(inputs, samples, microbatches, weighted_loss, trains=True)
         for reducer in reducers:
@@ -202,8 +203,7 @@ class Pipeline(Module):
         """The model's output, on every stage and without a graph. To train, call `step`."""
         outputs: list[Any] = []
         self._run(inputs, *self._agree(inputs, None, trains=False), lambda output, _: outputs.append(output), False)
-        joined = iter(cat(parts) if parts[0].ndim else parts[0] for parts in zip(*map(tensors_in, outputs)))
-        return self._from_last_stage(map_tensors(lambda _: next(joined), outputs[0]) if outputs else None)
+        return self._from_last_stage(join(outputs) if outputs else None)
 
     def _with_other_stages(self, state: dict[str, Any]) -> dict[str, Any]:
         states: list[Any] = [None] * self._group.size()

@@ -1,4 +1,5 @@
 import copy
+import functools
 import itertools
 import weakref
 
@@ -8,7 +9,8 @@ import distnn
 from distnn import distributed as dist
 from distnn import nn
 from distnn.nn import functional as F
-from distnn.parallel import Pipeline, make_schedule, simulate
+from distnn.parallel import DistributedDataParallel, Pipeline, ZeroRedundancyOptimizer, make_schedule, simulate
+from distnn.parallel.pipelining.microbatches import items_averaged, join
 from distnn.utils.data import DataLoader, DistributedLoader, TensorDataset
 from ranks import assert_passed, checks_in
 from serial_twin import OPTIMIZERS, assert_close, assert_same_state, from_all_ranks, train
@@ -80,7 +82,11 @@ def check_given_points_a_stage_without_parameters_and_accumulation():
 def check_summed_and_class_weighted_losses():
     data = [(distnn.randn(7, 4).double(), distnn.tensor([0, 1, 1, 2, 0, 0, 2]))]
     weights = distnn.tensor([1.0, 5, 2]).double()
-    for loss_fn in (nn.CrossEntropyLoss(reduction="sum"), nn.CrossEntropyLoss(weights, ignore_index=2)):
+    partials = [
+        functools.partial(F.cross_entropy, **options)
+        for options in ({"reduction": "sum"}, {"weight": weights, "ignore_index": 0})
+    ]
+    for loss_fn in (nn.CrossEntropyLoss(reduction="sum"), nn.CrossEntropyLoss(weights, ignore_index=2), *partials):
         serial = nn.Sequential(*[nn.Linear(4, 4) for _ in range(3)], nn.Linear(4, 3)).double()
         compare(Pipeline(copy.deepcopy(serial), 3), serial, data, data, loss_fn=loss_fn)
 
@@ -94,6 +100,23 @@ def check_with_data_parallelism():
         groups = mesh.group("pipeline"), mesh.group("data")
         pipe = Pipeline(copy.deepcopy(serial), 4, schedule, *groups, loader=loader, shard=shard)
         compare(pipe, serial, loader, DataLoader(data, 7), "adam")
+
+
+def check_a_frozen_stage_is_replicated_and_can_be_unfrozen():
+    mesh = dist.Mesh(data=2 if dist.get_world_size() == 4 else 3, pipeline=-1)
+    groups, data = (mesh.group("pipeline"), mesh.group("data")), TensorDataset(*distnn.randn(2, 7, 6).double())
+    for shard in (False, True):
+        serial, loader = (
+            nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6)).double(),
+            DistributedLoader(data, 7, group=groups[1]),
+        )
+        serial[0].requires_grad_(False)
+        model = copy.deepcopy(serial)
+        model[0].weight.data += mesh.rank("data")
+        pipe = Pipeline(model, 4, "1f1b", *groups, loader=loader, shard=shard)
+        for _ in range(2):
+            compare(pipe, serial, loader, DataLoader(data, 7), loss_fn=F.mse_loss)
+            pipe.requires_grad_(True), serial.requires_grad_(True)
 
 
 def check_a_rank_keeps_only_its_balanced_stage():
@@ -147,6 +170,10 @@ def check_impossible_requests_fail_on_every_rank():
     pipe, x = Pipeline([*copy.deepcopy(layers), nn.BatchNorm1d(2).eval()], 2), distnn.rand(4, 2)
     with pytest.raises(ValueError, match="4 samples and targets with 3"):
         pipe.step(x, x[:3], F.mse_loss)
+    with pytest.raises(ValueError, match="different parts of the model"):
+        ZeroRedundancyOptimizer(pipe.parameters(), distnn.optim.Adam)
+    with pytest.raises(ValueError, match="different parts of the model"):
+        DistributedDataParallel(pipe)
     with pytest.raises(ValueError, match="allow_batch_norm"):
         pipe.train().step(x, x, F.mse_loss)
     assert Pipeline([*layers, nn.BatchNorm1d(2)], 2, allow_batch_norm=True).step(x, x, F.mse_loss) > 0
@@ -171,6 +198,13 @@ def test_schedules_finish_and_hold_each_action_once(name):
         actions = [action for own in schedule for action in own]
         assert len(set(actions)) == len(actions) == ranks * chunks * microbatches * (3 if name == "zero-bubble" else 2)
         assert 0 <= simulate(schedule).idle_share < 1
+
+
+def test_what_micro_batches_cannot_stand_for_is_refused():
+    with pytest.raises(ValueError, match="ignores targets of -1"):
+        items_averaged(token_loss, distnn.tensor([3, -1]), 2)
+    with pytest.raises(ValueError, match="scalar that differs"):
+        join([distnn.tensor(1.0), distnn.tensor(2.0)])
 
 
 def test_idle_shares():
