@@ -74,6 +74,9 @@ class Job:
             if not is_mpi_available():
                 other_way = "" if self.backend == "mpi" else ", or set MASTER_ADDR and MASTER_PORT"
                 raise DistError(f"the ranks need mpi4py to meet: run `pip install 'distnn[mpi]'`{other_way}")
+            if place.local_size == place.size:  # or MPI's network libraries would listen on every interface
+                os.environ.setdefault("UCX_NET_DEVICES", "lo")
+                os.environ.setdefault("FI_TCP_IFACE", "lo")
             from distnn.distributed.mpi import MpiMeeting
 
             return MpiMeeting(place, limit)
