@@ -83,6 +83,12 @@ def test_what_pytorch_would_refuse_is_converted():
     assert loaded == [0.5, 2, 3, True, "a", b""] and list(map(type, loaded)) == [float, float, int, bool, str, bytes]
 
 
+def test_a_sparse_gradient_is_saved_as_a_plain_tensor():
+    table = nn.Embedding(3, 1, sparse=True)
+    table(distnn.tensor([1])).sum().backward()
+    assert crossed(distnn, torch, table.weight.grad).tolist() == [[0], [1], [0]]
+
+
 def test_a_convolutions_result_is_saved_in_logical_order():
     result = nn.Conv2d(2, 3, 1)(distnn.randn(2, 2, 4, 5)).detach()
     assert facts(crossed(distnn, torch, result)) == facts(result)

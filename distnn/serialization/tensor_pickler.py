@@ -16,7 +16,6 @@ from distnn.core.size import Size
 from distnn.core.tensor import Tensor, wrap
 from distnn.nn.parameter import Parameter
 from distnn.ops.copying import user_attributes
-from distnn.ops.row_gradient import RowGradient
 from distnn.serialization import torch_names
 
 _NAMES_BY_ID = {id(value): name for name, value in torch_names.NAMED.items()}
@@ -91,8 +90,9 @@ class _TensorPickler(pickle._Pickler):
         self.write(pickle.REDUCE)
 
     def _save_tensor(self, tensor: Tensor) -> None:
-        kind = Tensor if type(tensor) is RowGradient else type(tensor)
-        attributes = user_attributes(tensor)
+        kind, attributes = type(tensor), user_attributes(tensor)
+        if kind not in (Tensor, Parameter) and kind.__module__.startswith("distnn."):
+            kind, attributes = Tensor, {}  # distnn's own ways of holding values are no part of a file
         attributes.pop("placement", None)  # it holds process groups
         rebuild = _global(torch_names.REBUILD_TENSOR)
         if kind is Parameter:

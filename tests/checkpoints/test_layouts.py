@@ -100,6 +100,20 @@ def check_pipelines():
     assert_handed_on(pipelined(2), SERIAL, with_empty_stage, pipelined(2, shard=True), replicated(3, sharded))
 
 
+def sliced(ranks, wrap):
+    def start(folder):
+        mesh = dist.Mesh(data=4 // ranks, tensor=ranks)
+        model = parallel.shard_tensors(network(), {"0": "column", "2": "row"}, mesh.group("tensor"))
+        loader = loader_for(mesh.group("data"))
+        return Run(folder, wrap(model, mesh.group("data"), loader), loader)
+
+    return start
+
+
+def check_tensor_parallelism():
+    assert_handed_on(SERIAL, sliced(4, data_parallel), sliced(2, sharded), pipelined(2), sliced(2, data_parallel))
+
+
 def check_nested_splits_of_several_runs():
     mesh, whole = dist.Mesh(outer=2, inner=2), distnn.arange(72.0).reshape(12, 6)
     outer = make_split(TENSOR, mesh.group("outer"), 0, ((range(2), range(6, 9)), (range(2, 6), range(9, 12))))
