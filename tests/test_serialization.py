@@ -83,6 +83,19 @@ def test_what_pytorch_would_refuse_is_converted():
     assert loaded == [0.5, 2, 3, True, "a", b""] and list(map(type, loaded)) == [float, float, int, bool, str, bytes]
 
 
+@DIRECTIONS
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_quantized_tensors(writer, reader):
+    values, scales = writer.arange(-3.0, 3).reshape(2, 3), writer.tensor([0.5, 0.25, 2])
+    tensors = [
+        writer.quantize_per_tensor(values, 0.5, 9, writer.quint8),
+        writer.quantize_per_channel(values, scales, writer.tensor([0, 1, -2]), 1, writer.qint8),
+    ]
+    for loaded, saved, dtype in zip(crossed(writer, reader, tensors), tensors, (reader.quint8, reader.qint8)):
+        assert loaded.dtype is dtype and facts(loaded.int_repr()) == facts(saved.int_repr())
+        assert loaded.dequantize().tolist() == saved.dequantize().tolist()
+
+
 def test_a_sparse_gradient_is_saved_as_a_plain_tensor():
     table = nn.Embedding(3, 1, sparse=True)
     table(distnn.tensor([1])).sum().backward()

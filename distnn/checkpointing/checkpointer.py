@@ -113,7 +113,8 @@ class Checkpointer:
 
         A damaged one is passed over with a warning. If all are damaged, that is an error, not a fresh start.
         """
-        steps, faults = self._on_first(self._committed_steps), []
+        steps = self._on_first(self._committed_steps)
+        faults: list[str] = []
         if step is not None and step not in steps:
             raise RuntimeError(f"{self.directory} has no checkpoint of step {step}; it has steps {steps}")
         for candidate in steps if step is None else [operator.index(step)]:

@@ -28,7 +28,7 @@ def _arrays(tensors: Any) -> dict[str, np.ndarray]:
     if not isinstance(tensors, Mapping):
         raise TypeError(f"cannot save a {type(tensors).__name__}: {advice}")
     for name, tensor in tensors.items():
-        if not isinstance(name, str) or name == "__metadata__" or not isinstance(tensor, Tensor):
+        if not isinstance(name, str) or name == "__metadata__" or not isinstance(tensor, Tensor) or tensor.is_quantized:
             raise TypeError(f"cannot save the {type(tensor).__name__} under the key {name!r}: {advice}")
     return {
         name: tensor._device.kernels.to_host(tensor.detach().contiguous()._array) for name, tensor in tensors.items()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distnn.core import devices
+from distnn.core import devices, dtypes
 from distnn.core.size import Size
 from distnn.core.tensor import Tensor, wrap
 from distnn.nn.parameter import Parameter
@@ -19,7 +19,8 @@ from distnn.ops.copying import user_attributes
 from distnn.serialization import torch_names
 
 _NAMES_BY_ID = {id(value): name for name, value in torch_names.NAMED.items()}
-_NUMBERS = {kind: pickle._Pickler.dispatch[kind] for kind in (int, float, bool, type(None))}
+_PythonPickler: Any = pickle._Pickler
+_NUMBERS = {kind: _PythonPickler.dispatch[kind] for kind in (int, float, bool, type(None))}
 
 
 class _Encoded(NamedTuple):
@@ -52,11 +53,8 @@ _STORAGE_TYPES = {dtype: _text("storage") + _global(name) for dtype, name in tor
 _NO_HOOKS = _global("collections.OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE
 
 
-class _TensorPickler(pickle._Pickler):
+class _TensorPickler(_PythonPickler):
     """The pickler in C cannot name a class that it cannot import, nor write a NumPy scalar as a plain number."""
-
-    write: Any
-    memo: Any
 
     def __init__(self, stream: io.BytesIO, protocol: int) -> None:
         super().__init__(stream, protocol)
@@ -95,9 +93,11 @@ class _TensorPickler(pickle._Pickler):
             kind, attributes = Tensor, {}  # distnn's own ways of holding values are no part of a file
         attributes.pop("placement", None)  # it holds process groups
         rebuild = _global(torch_names.REBUILD_TENSOR)
-        if kind is Parameter:
+        if tensor.is_quantized:
+            self._save_quantized(tensor)
+        elif kind is Parameter:
             data = _Encoded(rebuild + self._arguments(tensor, False) + pickle.REDUCE)
-            arguments = data, tensor.requires_grad, OrderedDict()
+            arguments: tuple[Any, ...] = data, tensor.requires_grad, OrderedDict()
             if attributes:
                 self._save_call(torch_names.REBUILD_PARAMETER_WITH_STATE, *arguments, attributes)
             else:
@@ -109,23 +109,30 @@ class _TensorPickler(pickle._Pickler):
             self.write(rebuild + self._arguments(tensor, tensor.requires_grad) + pickle.REDUCE)
         self.memoize(tensor)
 
+    def _save_quantized(self, tensor: Any) -> None:
+        grid = tensor.qscheme(), tensor._scale, tensor._zero_point, *([] if tensor._axis is None else [tensor._axis])
+        view = map(_Encoded, self._view(tensor._codes, tensor.dtype))
+        self._save_call(torch_names.REBUILD_QUANTIZED, *view, grid, False, OrderedDict())
+
     def _arguments(self, tensor: Tensor, requires_grad: bool) -> bytes:
-        """(storage, offset, sizes, strides, requires_grad, hooks)"""
+        flag = pickle.NEWTRUE if requires_grad else pickle.NEWFALSE
+        return _tuple(*self._view(tensor, tensor.dtype), flag, _NO_HOOKS)
+
+    def _view(self, tensor: Tensor, dtype: dtypes.dtype) -> tuple[bytes, ...]:
+        """(storage, offset, sizes, strides)"""
         device, array = tensor._device, tensor._exposed()
         is_whole = array.flags.c_contiguous and (array.base is None or isinstance(array.base, mmap.mmap))
         memory, offset = (array.reshape(-1), 0) if is_whole or not array.size else device.kernels.memory_of(array)
-        place = device.name, device.kernels.address(memory), memory.size, memory.dtype
+        place = device.name, device.kernels.address(memory), memory.size, dtype
         number = self._numbers.setdefault(place if array.size else (len(self.storages),), len(self.storages))
         if number == len(self.storages):
             self.storages.append(wrap(memory, device))
-        storage = _tuple(_STORAGE_TYPES[tensor.dtype], _text(str(number)), _text(device.name), _integer(memory.size))
-        return _tuple(
+        storage = _tuple(_STORAGE_TYPES[dtype], _text(str(number)), _text(device.name), _integer(memory.size))
+        return (
             storage + pickle.BINPERSID,
             _integer(offset),
             _tuple(*map(_integer, array.shape)),
             _tuple(*map(_integer, tensor.stride())),
-            pickle.NEWTRUE if requires_grad else pickle.NEWFALSE,
-            _NO_HOOKS,
         )
 
 

@@ -11,6 +11,7 @@ from distnn.core.size import Size
 from distnn.core.tensor import Tensor, wrap
 from distnn.nn.parameter import Parameter
 from distnn.ops.copying import leaf_of_type
+from distnn.ops.quantized import qscheme, quantize_per_channel, quantize_per_tensor
 from distnn.serialization import torch_names
 from distnn.serialization.errors import UnreadableFileError, require
 from distnn.serialization.plain_values import few, naturals
@@ -21,7 +22,10 @@ class _StorageType(NamedTuple):
     dtype: dtypes.dtype
 
 
-_CLASSES = torch_names.NAMED | {name: _StorageType(dtype) for dtype, name in torch_names.STORAGE_NAMES.items()}
+_QUANTIZED = {dtype.codes: dtype for dtype in (dtypes.quint8, dtypes.qint8)}
+_CLASSES = torch_names.NAMED | {
+    name: _StorageType(getattr(dtype, "codes", dtype)) for dtype, name in torch_names.STORAGE_NAMES.items()
+}
 _CLASSES |= {name.replace("torch.", "torch.cuda."): kind for name, kind in _CLASSES.items() if name.endswith("Storage")}
 _CLASSES["torch.storage.UntypedStorage"] = _StorageType(dtypes.uint8)
 
@@ -75,8 +79,26 @@ def _rebuild_tensor(
 def _rebuild_typed_tensor(
     storage: Any, offset: Any, shape: Any, strides: Any, requires_grad: Any, hooks: Any, dtype: Any, notes: Any = None
 ) -> Tensor:
-    require(type(storage) is Tensor and isinstance(dtype, dtypes.dtype), "a tensor has no storage or no dtype")
+    require(type(storage) is Tensor and dtype in dtypes.BY_NUMPY.values(), "a tensor has no storage or no dtype")
     return _rebuild_tensor(storage.view(dtype), offset, shape, strides, requires_grad, hooks, notes)
+
+
+def _rebuild_quantized(
+    storage: Any, offset: Any, shape: Any, strides: Any, grid: Any, requires_grad: Any, hooks: Any
+) -> Tensor:
+    """Quantizing some zeros checks the scales and zero points; the file's codes then take their place."""
+    codes = _rebuild_tensor(storage, offset, shape, strides)
+    scheme, scale, zero_point, *axis = few(grid)
+    dtype = _QUANTIZED[codes.dtype]
+    if scheme is qscheme.per_tensor_affine:
+        blank: Any = quantize_per_tensor(codes.new_zeros(0, dtype=dtypes.float32), scale, zero_point, dtype)
+    else:
+        require(scheme is qscheme.per_channel_affine, "a tensor is quantized in a way that distnn lacks")
+        require(scale.is_contiguous() and len(scale) == codes.size(*axis), "a quantized tensor lacks some scales")
+        sizes = [1] * codes.ndim
+        sizes[axis[0]] = len(scale)
+        blank = quantize_per_channel(codes.new_zeros(sizes, dtype=dtypes.float32), scale, zero_point, axis[0], dtype)
+    return blank.with_codes(codes)
 
 
 def _with_attributes(tensor: Tensor, attributes: Any) -> Tensor:
@@ -117,6 +139,7 @@ class TensorUnpickler(Unpickler):
             "torch._utils._rebuild_tensor": _rebuild_tensor,
             torch_names.REBUILD_TENSOR: _rebuild_tensor,
             "torch._utils._rebuild_tensor_v3": _rebuild_typed_tensor,
+            torch_names.REBUILD_QUANTIZED: _rebuild_quantized,
             torch_names.REBUILD_PARAMETER: _rebuild_parameter,
             torch_names.REBUILD_PARAMETER_WITH_STATE: _rebuild_parameter,
             torch_names.REBUILD_SUBCLASS: functools.partial(_rebuild_subclass, list(self.admitted.values())),

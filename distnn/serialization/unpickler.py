@@ -51,7 +51,7 @@ class Unpickler:
         self._unfinished: dict[int, Any] = {}  # objects that calls made, and that may still be given a state
         self._operations: Iterator[Any] = pickletools.genops(stream)
         self._marks: list[int] = []
-        self._memo: dict[int, Any] = {}
+        self._memo: dict[Any, Any] = {}
         self._stack: list[Any] = []
         stack, memo = self._stack, self._memo
         for opcode, argument, _ in self._operations:
