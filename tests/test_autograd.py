@@ -1,4 +1,5 @@
 import gc
+import threading
 import weakref
 
 import numpy as np
@@ -197,3 +198,19 @@ def test_a_deep_graph_runs_and_is_freed_without_the_collector():
         assert first() is None
     finally:
         gc.enable()
+
+
+def test_backward_passes_on_several_threads_all_reach_the_leaf():
+    x, barrier = distnn.zeros(300_000, requires_grad=True), threading.Barrier(4)
+
+    def work():
+        for _ in range(30):
+            barrier.wait()
+            x.sum().backward()
+
+    workers = [threading.Thread(target=work) for _ in range(4)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    assert (x.grad == 120).all()

@@ -12,7 +12,6 @@ from distnn.nn import functional as F
 from distnn.ops.row_gradient import used_rows
 from oracle import on_both, to_numpy
 
-
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch")
 
 

@@ -139,6 +139,7 @@ def _propagate(
 ) -> dict[Node, Tensor]:
     """Returns the gradients that were not used up: unless it `delivers` them, those of leaves and of older nodes."""
     pending: dict[Node, Any] = {}
+    grad: Any
     for node, grad in roots:
         if node.shape is not None:
             grad._storage.held = True

@@ -182,7 +182,7 @@ class Pipeline(Module):
             if weights[number]:
                 loss = loss_fn(output, parts[number]) * weights[number]
             else:  # a mean over nothing is NaN, which no weight would cancel
-                loss = sum(part.flatten()[:0].sum() for part in tensors_in(output) if part.is_floating_point())
+                loss = cat([part.flatten()[:0] for part in tensors_in(output) if part.is_floating_point()]).sum()
             losses.append(loss.detach())
             return loss * replicas  # the replicas' gradients are averaged
 

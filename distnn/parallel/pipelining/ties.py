@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from distnn import distributed as dist
 from distnn.core.placement import SHARDS, STAGES, placement_of
 from distnn.core.tensor import Tensor
+from distnn.nn import Parameter
 from distnn.ops.creation import tensor, zeros_like
 from distnn.parallel.pipelining.partition import Layers
 from distnn.parallel.replicas import broadcast_all
@@ -17,7 +18,7 @@ class Ties:
 
     def __init__(self, stages: Sequence[Layers], group: dist.ProcessGroup) -> None:
         rank, ranks = dist.get_rank(group), dist.get_world_size(group)
-        holders: defaultdict[Tensor, set[int]] = defaultdict(set)
+        holders: defaultdict[Parameter, set[int]] = defaultdict(set)
         for number, layers in enumerate(stages):
             for _, layer in layers:
                 for parameter in layer.parameters():
