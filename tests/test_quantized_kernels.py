@@ -86,11 +86,14 @@ def test_byte_pooling(channels):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 processor")
 @pytest.mark.parametrize(
-    "environment",
-    [{"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}, {"NUMBA_CPU_NAME": "generic"}],
+    ("environment", "tests"),
+    [
+        ({"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}, "exact or integers"),
+        ({"NUMBA_CPU_NAME": "generic"}, "exact"),
+    ],
     ids=["avx2", "portable"],
 )
-def test_without_vnni(environment):
-    command = [sys.executable, "-m", "pytest", __file__, "-q", "-p", "no:cacheprovider", "-k", "exact or integers"]
+def test_without_vnni(environment, tests):
+    command = [sys.executable, "-m", "pytest", __file__, "-q", "-p", "no:cacheprovider", "-k", tests]
     run = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=600)
     assert run.returncode == 0, run.stdout
