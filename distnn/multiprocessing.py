@@ -105,13 +105,12 @@ class ProcessContext:
         sentinels = [process.sentinel for process in self._running.values()]
         multiprocessing.connection.wait([*self._notes, *sentinels], _POLL_SECONDS)
         exited = [rank for rank, process in self._running.items() if process.exitcode is not None]
-        ready: list[Any]
-        while ready := multiprocessing.connection.wait(self._notes, 0):
-            for notes in ready:
-                try:
-                    self._verdict.take_note(self._notes[notes], notes.recv())
-                except (EOFError, OSError):
-                    del self._notes[notes]
+        for notes, rank in list(self._notes.items()):
+            try:
+                while notes.poll():
+                    self._verdict.take_note(rank, notes.recv())
+            except (EOFError, OSError):
+                del self._notes[notes]
         for rank in exited:
             self._verdict.take_exit(rank, self._running.pop(rank).exitcode)
 
