@@ -9,12 +9,8 @@ Fashion-MNIST is by Zalando Research (Xiao, Rasul and Vollgraf).
 """
 
 import argparse
-import gzip
-import http.client
 import math
 import sys
-import urllib.request
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -26,14 +22,6 @@ from distnn import nn
 from distnn.parallel import DistributedDataParallel
 from distnn.utils.data import DistributedLoader, TensorDataset
 
-FASHION_URL = "https://github.com/zalandoresearch/fashion-mnist/raw/master/data/fashion"
-FASHION_FILES = [
-    "train-images-idx3-ubyte",
-    "train-labels-idx1-ubyte",
-    "t10k-images-idx3-ubyte",
-    "t10k-labels-idx1-ubyte",
-]
-
 
 def load_digits():
     from sklearn import datasets
@@ -43,44 +31,14 @@ def load_digits():
     return [(digits.images[part] / 16, digits.target[part]) for part in (train, test)]
 
 
-def parse_idx(content, source):
-    """An array of bytes from the IDX format, gzipped or not."""
-    try:
-        content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
-        if not content.startswith(b"\0\0\x08"):
-            raise ValueError("it does not start like one")
-        shape = np.frombuffer(content, ">u4", count=content[3], offset=4)
-        return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape)
-    except (ValueError, IndexError, OSError, EOFError, zlib.error) as error:
-        sys.exit(f"{source} is not a whole IDX file: {error}")
+def load_fashion(folder):
+    from distnn.vision.datasets import FashionMNIST
 
+    class InFolder(FashionMNIST):
+        raw_folder = str(folder)  # the files themselves are there, not in FashionMNIST/raw
 
-def find(folder, name):
-    return next((path for path in (folder / name, folder / f"{name}.gz") if path.is_file()), None)
-
-
-def download(url, path):
-    print(f"downloading {url}")
-    try:
-        with urllib.request.urlopen(url, timeout=30) as response:
-            content = response.read()
-        parse_idx(content, url)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(".part")
-        partial.write_bytes(content)
-        partial.replace(path)
-    except (OSError, http.client.HTTPException) as error:
-        sys.exit(f"cannot download {url} to {path}: {error}")
-
-
-def load_fashion(folder, mirror):
-    if dist.get_rank() == 0:
-        for name in FASHION_FILES:
-            if not find(folder, name):
-                download(f"{mirror}/{name}.gz", folder / f"{name}.gz")
-    dist.barrier()
-    arrays = [parse_idx(path.read_bytes(), path) for path in (find(folder, name) for name in FASHION_FILES)]
-    return [(images / np.float32(255), labels) for images, labels in (arrays[:2], arrays[2:])]
+    parts = [InFolder(folder, train=train, download=True) for train in (True, False)]
+    return [(part.data.numpy() / np.float32(255), part.targets.numpy()) for part in parts]
 
 
 def as_dataset(images, labels):
@@ -137,7 +95,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--dataset", choices=["digits", "fashion-mnist"], default="digits")
     parser.add_argument("--data", type=Path, default=Path("data/fashion-mnist"), help="folder of the four IDX files")
-    parser.add_argument("--mirror", default=FASHION_URL, help="where to download missing IDX files from")
     parser.add_argument("--epochs", type=int, help="default: 30 for digits, 4 for fashion-mnist")
     parser.add_argument("--batch-size", type=int, default=128, help="samples a step, over all ranks")
     parser.add_argument("--dropout", type=float, default=0.25)
@@ -145,7 +102,7 @@ def main():
 
     dist.init_process_group()
     is_digits = options.dataset == "digits"
-    parts = load_digits() if is_digits else load_fashion(options.data, options.mirror)
+    parts = load_digits() if is_digits else load_fashion(options.data)
     train_set, test_set = (as_dataset(*part) for part in parts)
     loader = DistributedLoader(train_set, options.batch_size, shuffle=True, seed=0)
 

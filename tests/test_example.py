@@ -1,16 +1,12 @@
 """examples/train.py, run as users run it."""
 
-import functools
 import gzip
-import http.server
 import re
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "train.py"
 DISTNN = Path(sys.executable).with_name("distnn")
@@ -63,36 +59,13 @@ np.save(f"{{sys.argv[1]}}-{{dist.get_rank()}}", weights)
     np.testing.assert_allclose(first, np.load(tmp_path / "one-0.npy"), rtol=0, atol=2e-6)
 
 
-@pytest.fixture
-def mirror(tmp_path):
-    """A local server of IDX files in which a class is one bright row."""
-    folder = tmp_path / "mirror"
-    folder.mkdir()
-    for prefix, count in (("train", 600), ("t10k", 50)):
+def test_idx_files_are_read_packed_or_not(tmp_path):
+    """A class is one bright row. Downloading is tested with the data sets."""
+    for prefix, count, pack, suffix in (("train", 600, gzip.compress, ".gz"), ("t10k", 50, bytes, "")):
         labels = np.arange(count, dtype=np.uint8) % 10
         images = np.broadcast_to(255 * np.eye(12, dtype=np.uint8)[labels, :, None], (count, 12, 12))
         for kind, array in (("images-idx3", images), ("labels-idx1", labels)):
             header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
-            (folder / f"{prefix}-{kind}-ubyte.gz").write_bytes(gzip.compress(header + array.tobytes()))
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield folder, f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
-
-
-def test_missing_idx_files_are_downloaded_and_unpacked_ones_are_read(tmp_path, mirror):
-    (source, url), data = mirror, tmp_path / "my data"
-    data.mkdir()
-    (data / "t10k-labels-idx1-ubyte").write_bytes(gzip.decompress((source / "t10k-labels-idx1-ubyte.gz").read_bytes()))
-    done = run(sys.executable, EXAMPLE, "--dataset", "fashion-mnist", "--data", data, "--mirror", url, "--epochs", "8")
-    assert accuracy(done) > 0.9 and done.stdout.count("downloading") == 3
-
-
-def test_a_truncated_download_is_named_and_not_kept(tmp_path, mirror):
-    (source, url), data = mirror, tmp_path / "data"
-    damaged = source / "train-images-idx3-ubyte.gz"
-    damaged.write_bytes(damaged.read_bytes()[:-30])
-    done = run(sys.executable, EXAMPLE, "--dataset", "fashion-mnist", "--data", data, "--mirror", url)
-    assert done.returncode and "train-images-idx3-ubyte.gz is not a whole IDX file" in done.stderr
-    assert not list(data.glob("*"))
+            (tmp_path / f"{prefix}-{kind}-ubyte{suffix}").write_bytes(pack(header + array.tobytes()))
+    done = run(sys.executable, EXAMPLE, "--dataset", "fashion-mnist", "--data", tmp_path, "--epochs", "8")
+    assert accuracy(done) > 0.9
