@@ -14,6 +14,7 @@ from distnn.optim import Optimizer
 from distnn.parallel.join import Join
 from distnn.parallel.reducer import Reducer
 from distnn.parallel.replicas import broadcast_all, check_replicated, check_same_structure, replicated_parameters
+from distnn.parallel.shares import check_not_read_ahead
 from distnn.parallel.sync_batch_norm import BatchPeers, SyncBatchNorm
 from distnn.parallel.wrapper import Wrapper
 from distnn.utils.data import DistributedLoader
@@ -100,6 +101,8 @@ class DistributedDataParallel(Wrapper):
                     if output.grad_fn is not None:
                         output.register_hook(_refuse_to_train_a_copy)
             return result
+        if self.training:
+            check_not_read_ahead(self.loader)
         reducer.follow_parameters()
         reducer.synchronises = self.require_backward_grad_sync
         if self.loader is None:

@@ -21,6 +21,7 @@ from distnn.parallel.pipelining.microbatches import batch_size, cut, items_avera
 from distnn.parallel.pipelining.partition import as_sequential, partition
 from distnn.parallel.pipelining.schedules import check_name, make_schedule, simulate
 from distnn.parallel.pipelining.ties import Ties
+from distnn.parallel.shares import check_not_read_ahead
 from distnn.parallel.splits import add_split, make_split
 from distnn.utils.data import DistributedLoader
 
@@ -172,6 +173,7 @@ class Pipeline(Module):
         reduction = reduction or loss_option(loss_fn, "reduction", "mean")
         if reduction not in ("mean", "batchmean", "sum"):
             raise ValueError(f"a pipeline's loss must be a 'mean' or a 'sum', but its reduction is {reduction!r}")
+        check_not_read_ahead(self._loader)
         samples, microbatches = self._agree(inputs, targets, trains=True)
         replicas = 1 if self._data_group is None else dist.get_world_size(self._data_group)
         parts = cut(targets, samples, microbatches) if self.is_last else []

@@ -27,6 +27,15 @@ _EVEN, _LOADED, _COUNTED = range(3)  # where a weight comes from; a later source
 _NOTHING = empty(0)
 
 
+def check_not_read_ahead(loader: DistributedLoader | None) -> None:
+    """For a training step. The loader knows only its latest batch's shares, which differ from others' if uneven."""
+    if loader is not None and loader.step == 0 and loader.weight != 1:
+        raise RuntimeError(
+            "the loader has finished its epoch, so this batch's share of the samples is not known; fetch each batch "
+            "just before its forward pass, and use the loader's num_workers to read ahead"
+        )
+
+
 class _Forward:
     def __init__(self, loader: DistributedLoader | None) -> None:
         self.weight, self.source = (1.0, _EVEN) if loader is None else (loader.weight, _LOADED)

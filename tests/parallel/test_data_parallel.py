@@ -6,6 +6,7 @@ import pytest
 import distnn
 from distnn import distributed as dist
 from distnn import nn, parallel
+from distnn.distributed.algorithms import Join
 from distnn.distributed.algorithms.ddp_comm_hooks import default_hooks
 from distnn.nn import functional as F
 from distnn.parallel import DistributedDataParallel
@@ -111,6 +112,9 @@ def check_losses_of_several_batches_wait_for_backward():
         for loss in [net(x).exp().mean() for x in batches]:
             loss.backward()
     assert_same_gradients(model, serial)
+    first, _ = loader
+    with pytest.raises(RuntimeError, match="fetch each batch just before"):
+        model(first)
 
 
 def check_a_gan_that_freezes_its_critic():
@@ -282,7 +286,7 @@ def check_join():
     )
     assert_same_state(model, serial)
     assert optimizer.state[model.module[0].weight]["step"] == ranks
-    with pytest.raises(RuntimeError, match=r"Ranks \[0\] exhausted"), model.join(throw_on_early_termination=True):
+    with pytest.raises(RuntimeError, match=r"Ranks \[0\] exhausted"), Join([model], throw_on_early_termination=True):
         if dist.get_rank():
             model(x[0]).sum().backward()
 
