@@ -54,6 +54,10 @@ def run_backward(
     They are added to `.grad`; or, without `accumulate`, those of `wanted` are returned.
     `deferred` collects what `wanted` did not need, for `finish_deferred`.
     """
+    if wanted and (stand_ins := [node.stand_in for node in wanted if node.stand_in]):
+        if not accumulate:
+            raise RuntimeError("autograd.grad cannot differentiate by a sharded parameter; use backward()")
+        wanted = {*wanted, *stand_ins}
     outer = mode.enabled, mode.autocast, _running.depth
     if not outer[2]:
         _running.callbacks, _running.factor = {}, 1.0

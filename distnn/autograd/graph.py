@@ -68,6 +68,7 @@ class Node:
     dtype: Any
     is_leaf = False
     sink: Any = None  # see `Leaf`
+    stand_in: Any = None
     after_hooks: Any = None
 
     def __init__(self, backward: Any, parents: Sequence["Node | None"], saved: Sequence[Any], array: Any) -> None:
@@ -147,7 +148,7 @@ class Sink(Protocol):
 class Leaf(Node):
     """Adds its gradient to the `.grad` of `retainer`, then calls `after_hooks` with that tensor."""
 
-    __slots__ = ("after_hooks", "sink")
+    __slots__ = ("after_hooks", "sink", "stand_in")
     is_leaf = True
 
     def __init__(self, tensor: Tensor) -> None:
@@ -155,6 +156,7 @@ class Leaf(Node):
         self.retainer = weakref.ref(tensor)
         self.after_hooks: dict[int, Callable[..., Any]] = {}
         self.sink: Sink | None = None
+        self.stand_in: Leaf | None = None  # the leaf that graphs use in the place of a sharded parameter's
 
     @property
     def variable(self) -> Tensor | None:

@@ -97,7 +97,7 @@ class StandIn(Tensor):
             if parameter._node is not None:
                 leaf = self._node = Leaf(parameter)
                 leaf.shape, leaf.retainer, leaf.sink = tuple(self.shape), weakref.ref(self), _Sink(self)
-                parameter._node.sink = _ShardSink(self)
+                parameter._node.sink, parameter._node.stand_in = _ShardSink(self), leaf
 
     def _gathered(self) -> tuple[Any, _GatheredStorage]:
         if self._whole is None:

@@ -94,13 +94,15 @@ def check_a_penalty_on_the_shards_with_an_uneven_batch():
     assert_same_state(model, serial)
 
 
-def check_sharding_in_place_and_an_error_in_backward():
+def check_sharding_in_place_and_unusual_backward_passes():
     serial, x = nn.Linear(6, 6).double(), distnn.ones(6).double().requires_grad_()
     parallel.fully_shard(model := copy.deepcopy(serial))
     with x.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
         model(x).sum().backward()
+    with pytest.raises(RuntimeError, match="sharded parameter"):
+        distnn.autograd.grad(model(x).sum(), model.weight, allow_unused=True)
     for net in (model, serial):
-        train(net.parameters(), lambda net=net: net(x).exp().sum().backward(), [()])
+        train(net.parameters(), lambda net=net: net(x).exp().sum().backward(inputs=[net.weight]), [()])
     assert_same_state(model, serial)
 
 
