@@ -14,6 +14,7 @@ from distnn.distributed.world import resolve
 from distnn.nn import Module, ModuleList, Parameter
 from distnn.nn.modules.batchnorm import _BatchNorm
 from distnn.ops.creation import empty, tensor
+from distnn.ops.joining import cat
 from distnn.parallel.data_parallel import DistributedDataParallel
 from distnn.parallel.fully_sharded import FullyShardedDataParallel, fully_shard
 from distnn.parallel.pipelining.execution import Execution
