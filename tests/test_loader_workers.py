@@ -219,3 +219,13 @@ def test_distributed_loader_resumes_with_the_same_random_numbers(group_of_one):
     resumed.load_state_dict({"epoch": 0, "step": 3})
     assert list(resumed) == whole[3:]
     assert len(np.unique([*whole, *resumed])) == 36
+
+
+def test_distributed_loader_resumes_after_set_epoch_and_with_another_batch_size(group_of_one):
+    first, resumed = (DistributedLoader(range(11), size, shuffle=True) for size in (4, 3))
+    first.set_epoch(2)
+    batches = iter(first)
+    next(batches)
+    resumed.load_state_dict(first.state_dict())
+    resumed.set_epoch(2)
+    assert distnn.cat(list(resumed)).tolist() == distnn.cat(list(batches)).tolist()

@@ -52,31 +52,36 @@ class DistributedLoader(Loader):
         self.collate_fn = collate_fn or default_collate
         self._rank, self.ranks = dist.get_rank(group), dist.get_world_size(group)
         self.count, self.weight = 0, 1.0
-        self.set_epoch(0)
+        self._begin(0)
 
     def __len__(self) -> int:
         return batch_count(len(self.dataset), self.batch_size, self.drop_last)
 
     def set_epoch(self, epoch: int) -> None:
-        """Never needed for reshuffling; it chooses the epoch that comes next."""
+        """Never needed for reshuffling; it chooses the epoch that comes next. A restored place in that epoch stays."""
+        if epoch != self.epoch or self._is_under_way:
+            self._begin(epoch)
+
+    def _begin(self, epoch: int) -> None:
         self.load_state_dict({"epoch": epoch, "step": 0})
 
     def state_dict(self) -> dict[str, int]:
-        """The epoch, and how many of its batches have been given out. It holds on any number of ranks."""
-        return {"epoch": self.epoch, "step": self.step}
+        """The epoch, and how many of its batches and samples have been given out. It holds on any number of ranks."""
+        return {"epoch": self.epoch, "step": self.step, "samples": self._samples}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        """The next iteration gives the rest of that epoch."""
+        """The next iteration gives the rest of that epoch, whatever batch size the state was saved with."""
         self.epoch, self.step, self._is_under_way = state["epoch"], state["step"], False
+        self._samples = state.get("samples", self.step * self.batch_size)
 
     def __iter__(self) -> Iterator[Any]:
         if self._is_under_way:  # the last iteration was broken off
-            self.set_epoch(self.epoch + 1)
+            self._begin(self.epoch + 1)
         self._is_under_way = True
         order, key = np.arange(len(self.dataset)), [*divmod(self.seed % 2**64, 2**32), self.epoch]
         if self.shuffle:  # RandomState's numbers, unlike Generator's, are the same in every NumPy release
             np.random.RandomState(key).shuffle(order)
-        rest = order[self.step * self.batch_size :].tolist()
+        rest = order[self._samples :].tolist()
         return self._shares(list(batched(rest, self.batch_size, self.drop_last)), key, self.step, self.epoch)
 
     def _own(self, batch: list[int]) -> list[int]:
@@ -95,7 +100,8 @@ class DistributedLoader(Loader):
         for samples, batch in zip(self._read(batches, key, first_step), batches, strict=True):
             self.count = len(self._own(batch))
             self.weight = self.count * self.ranks / len(batch)
-            self.step += self.epoch == epoch
+            if self.epoch == epoch:
+                self.step, self._samples = self.step + 1, self._samples + len(batch)
             yield samples
         if self.epoch == epoch:
-            self.set_epoch(epoch + 1)
+            self._begin(epoch + 1)
