@@ -285,3 +285,11 @@ def test_python_2_pickles_of_arrays(encoding, key):
         b"K\x00tb\x89T\x02\x00\x00\x00\x07\xfetbs."
     )
     assert load_pickle(io.BytesIO(like_cifar), encoding)[key].tolist() == [[7, 254]]
+
+
+@pytest.mark.parametrize("drawn", [0, 3, 700])
+def test_a_generator_goes_on_from_pytorchs_state(drawn):
+    theirs = torch.Generator().manual_seed(5)
+    torch.randn(drawn, generator=theirs)
+    ours = distnn.Generator().set_state(distnn.tensor(theirs.get_state().numpy()))
+    np.testing.assert_allclose(distnn.randn(5, generator=ours).numpy(), torch.randn(5, generator=theirs), rtol=1e-5)

@@ -3,6 +3,7 @@
 import operator
 import secrets
 import struct
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,18 @@ from distnn_kernels.cpu import twister
 
 _DEFAULT_SEED = 67280421310721
 _STATE = struct.Struct("<QQQd?624I")  # seed, masks drawn, position, spare normal, whether there is one, words
+_PYTORCH_STATE = struct.Struct("<Qi12x624Q8xd8xi12x")  # seed, words left + 1, words, spare normal, whether there is one
 _MASK_64 = 2**64 - 1
+
+
+def _unpacked(state: bytes) -> tuple[Any, ...]:
+    """The fields of `_STATE`, also from a state that PyTorch saved."""
+    if len(state) == _PYTORCH_STATE.size:
+        seed, left, *words, spare, has_spare = _PYTORCH_STATE.unpack(state)
+        return seed, 0, len(words) + 1 - left, spare, has_spare, *words
+    if len(state) != _STATE.size:
+        raise RuntimeError(f"Expected a generator state of {_STATE.size} bytes, but got {len(state)}")
+    return _STATE.unpack(state)
 
 
 class Generator:
@@ -42,11 +54,8 @@ class Generator:
         return wrap(np.frombuffer(packed, np.uint8).copy())
 
     def set_state(self, new_state: Tensor) -> "Generator":
-        packed = new_state.numpy().tobytes()
-        if len(packed) != _STATE.size:
-            raise RuntimeError(f"Expected a generator state of {_STATE.size} bytes, but got {len(packed)}")
-        seed, masks_drawn, position, spare, has_spare, *words = _STATE.unpack(packed)
-        if position > len(words):
+        seed, masks_drawn, position, spare, has_spare, *words = _unpacked(new_state.numpy().tobytes())
+        if not 0 <= position <= len(words):
             raise RuntimeError(f"Invalid generator state: position {position} of {len(words)}")
         self._twister = np.array([*words, position], np.uint32)
         self._seed, self._masks_drawn, self.spare_normal = seed, masks_drawn, spare if has_spare else None
