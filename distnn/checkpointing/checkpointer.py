@@ -186,6 +186,8 @@ class Checkpointer:
         return steps
 
     def _make_room(self, folder: Path) -> None:
+        if folder.is_symlink():
+            raise RuntimeError(f"{folder} is a link, and saving there would replace {folder.resolve()}")
         for step in disk.steps_in(self.directory):
             if not disk.is_committed(unfinished := disk.folder_for(self.directory, step)):
                 disk.remove_unlisted(unfinished)

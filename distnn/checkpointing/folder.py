@@ -101,12 +101,14 @@ def read_manifest(folder: Path) -> Manifest:
 
 def remove(folder: Path) -> None:
     """The manifest goes first, so that an interruption leaves no checkpoint that looks whole. Users' files stay."""
-    (folder / MANIFEST).unlink(missing_ok=True)
+    (folder if folder.is_symlink() else folder / MANIFEST).unlink(missing_ok=True)
     remove_unlisted(folder)
 
 
 def remove_unlisted(folder: Path) -> None:
-    """Remove what failed or repeated saves have left."""
+    """Remove what failed or repeated saves have left. Behind a link, the files are another run's."""
+    if folder.is_symlink():
+        return
     listed = set()
     if is_committed(folder):
         try:

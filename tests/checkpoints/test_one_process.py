@@ -107,6 +107,16 @@ def test_damage_falls_back_loudly(pattern, damage, tmp_path):
     assert checkpoints.restore(1) == 1  # the damaged one does not count among those kept
 
 
+def test_a_linked_checkpoint_of_another_run_is_never_changed(tmp_path):
+    saved_steps(tmp_path / "other", 5)
+    (tmp_path / "step-00000005").symlink_to(tmp_path / "other/step-00000005")
+    with pytest.raises(RuntimeError, match="is a link"):
+        saved_steps(tmp_path, 5)
+    assert checkpointer(tmp_path).restore() == 5
+    saved_steps(tmp_path, 6, keep=1)
+    assert steps(tmp_path) == [6] and checkpointer(tmp_path / "other").restore() == 5
+
+
 def test_nothing_intact_is_an_error(tmp_path):
     checkpoints, _ = saved_steps(tmp_path, 1)
     flip_a_bit(next(tmp_path.glob("*/*.pt")))
