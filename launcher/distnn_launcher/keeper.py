@@ -12,6 +12,7 @@ import re
 import signal
 import sys
 import time
+from typing import Any
 
 from distnn_launcher.plan import rank_environment
 from distnn_launcher.processes import EXITED, STARTED, Event, Processes
@@ -29,8 +30,13 @@ def _send(event: Event) -> None:
         os.write(2, record.ljust(_RECORD_BYTES - 1) + b"\n")
 
 
-def main(settings: str, *command: str) -> int:
-    job, counts, columns = json.loads(base64.urlsafe_b64decode(settings))
+def pack(*things: Any) -> list[str]:
+    """Arguments for a keeper, which mean nothing to mpiexec. It would take a script's `:` to start another program."""
+    return [base64.b64encode(json.dumps(thing).encode()).decode() for thing in things]
+
+
+def main(packed: list[str]) -> int:
+    job, counts, columns, *command = (json.loads(base64.b64decode(word)) for word in packed)
     if not (place := mpi_variables()):
         sys.exit("distnn: this mpiexec is neither Open MPI's nor Hydra (MPICH, Intel MPI, MVAPICH)")
     rank, size, local_rank, local_size = map(int, place.values())
@@ -60,4 +66,4 @@ def main(settings: str, *command: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main(sys.argv[1:]))

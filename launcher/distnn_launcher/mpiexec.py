@@ -1,7 +1,6 @@
 """Start ranks through mpiexec, which knows how to reach a cluster's hosts."""
 
 import base64
-import json
 import os
 import shlex
 import shutil
@@ -52,8 +51,8 @@ class MpiProcesses(Processes):
 
     def __init__(self, plan: Plan, job: dict[str, str], columns: int) -> None:
         mpiexec, counts = find_mpiexec(not plan.hosts), list(plan.hosts.values()) or [plan.ranks]
-        settings = base64.urlsafe_b64encode(json.dumps([job, counts, columns]).encode()).decode()
-        command = [*mpiexec, *_options(mpiexec, plan), sys.executable, "-m", keeper.__name__, settings, *plan.command]
+        packed = keeper.pack(job, counts, columns, *plan.command)
+        command = [*mpiexec, *_options(mpiexec, plan), sys.executable, "-m", keeper.__name__, *packed]
         super().__init__()
         self._plan, self._unfinished = plan, b""
         self._pids: dict[int, int] = {}

@@ -38,7 +38,7 @@ def script(tmp_path):
 def test_variables_and_arguments(script, backend, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     path = script("print(json.dumps(dict(os.environ, ARGUMENTS=sys.argv[1:])))")
-    arguments = ["-n", "5", "--help", "two words"]
+    arguments = ["-n", "5", "--help", "two words", "", ":", "echo", "$HOME"]
     job = launch(path, 3, "--backend", backend, "--tag", "none", arguments=arguments)
     seen = sorted(map(json.loads, job.text.splitlines()), key=lambda variables: variables["RANK"])
     assert [(each["RANK"], each["LOCAL_RANK"]) for each in seen] == [(str(rank),) * 2 for rank in range(3)]
