@@ -13,7 +13,7 @@ import click
 
 from distnn_launcher import keeper, protocol
 from distnn_launcher.plan import Plan
-from distnn_launcher.processes import ERR, EXITED, STARTED, Event, Processes, signal_group
+from distnn_launcher.processes import ERR, EXITED, STARTED, Event, Processes, signal_rank
 
 MPIEXEC = -1  # in place of a rank, in the events of mpiexec itself
 
@@ -75,7 +75,7 @@ class MpiProcesses(Processes):
         """Ranks on other hosts are reached through mpiexec, which can signal only all or none."""
         if len(self._pids) == self._plan.world_size:
             for rank in self._pids.keys() - self._statuses.keys() - set(spared):
-                signal_group(self._pids[rank], number)
+                signal_rank(self._pids[rank], number)
         elif not spared:
             super().signal(number)
 

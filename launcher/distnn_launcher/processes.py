@@ -124,7 +124,7 @@ class Processes:
     def signal(self, number: int, spared: Collection[int] = ()) -> None:
         for rank, child in self.running.items():
             if rank not in spared:
-                signal_group(child.pid, number)
+                signal_rank(child.pid, number)
 
     def close(self) -> list[Event]:
         """End whatever is left. SIGTERM comes first, so that a resource tracker can remove its files."""
@@ -146,6 +146,15 @@ class Processes:
             os.close(self._streams.unregister(descriptor).fd)
         self._streams.close()
         return events
+
+
+def signal_rank(pid: int, number: int) -> None:
+    """SIGUSR1 and SIGUSR2 are for the script alone: they would kill its children, which have no handler."""
+    if number in (signal.SIGUSR1, signal.SIGUSR2):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
+    else:
+        signal_group(pid, number)
 
 
 def signal_group(group: int, number: int) -> bool:

@@ -160,7 +160,9 @@ def test_restarts(script, backend):
 @BACKENDS
 def test_signals_are_forwarded_and_handlers_get_time(script, backend):
     path = script("""
-        signal.signal(signal.SIGUSR1, lambda *_: print("got USR1"))
+        import subprocess
+        child = subprocess.Popen(["sleep", "600"])
+        signal.signal(signal.SIGUSR1, lambda *_: (time.sleep(0.05), print("got USR1", child.poll())))
         signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1.3), print("saved"), sys.exit()))
         print("ready")
         time.sleep(600)
@@ -168,7 +170,7 @@ def test_signals_are_forwarded_and_handlers_get_time(script, backend):
     with Job([*LAUNCH, "-n", 2, "--backend", backend, "--max-restarts", 1, path]) as job:
         job.wait_for("ready", 2)
         job.process.send_signal(signal.SIGUSR1)
-        job.wait_for("got USR1", 2)
+        assert job.wait_for(r"got USR1 (\S+)", 2) == ["None"] * 2
         job.process.terminate()
         assert job.finish().status == 143 and job.text.count("saved") == job.text.count("ready") == 2, job.text
 
