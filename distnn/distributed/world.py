@@ -91,10 +91,13 @@ def init_process_group(
     place = find_place(init_method, operator.index(rank), operator.index(world_size))
     usual = "mpi" if place.starter == "mpiexec" and is_mpi_available() else "zmq"
     backend = Backend(backend or os.environ.get(protocol.BACKEND) or usual)
-    if place.size > 1 and protocol.supervisor:
-        protocol.supervisor({"event": "joining"})
+    supervisor = protocol.supervisor if place.size > 1 else None
+    if supervisor:
+        supervisor({"event": "joining"})
     _jobs_joined += 1
     job = Job(place, backend, _jobs_joined, seconds(timeout))
+    if supervisor:
+        supervisor({"event": "joined"})
     if _latest_job is None:
         _install_hooks()
     # Unlike `atexit`, this also runs in the children of `multiprocessing`.

@@ -1,5 +1,6 @@
 """Of all the ranks that fail, find the one that failed first, and for a reason of its own."""
 
+import collections
 import math
 import signal
 import time
@@ -38,7 +39,8 @@ class Verdict:
         self.failures: list[Failure] = []  # in the order in which they were seen
         self.is_terminating = False  # from then on, a rank that a signal ends has not failed
         self._failed_at = math.inf
-        self._joined: set[int] = set()
+        self._joins: collections.Counter[int] = collections.Counter()  # each rank's calls of init_process_group
+        self._joining: set[int] = set()  # the ranks that are inside one
         self._exited: set[int] = set()
 
     def fail(self, failure: Failure) -> None:
@@ -48,8 +50,11 @@ class Verdict:
 
     def take_note(self, rank: int, note: dict[str, Any]) -> None:
         if note["event"] == "joining":
-            self._joined.add(rank)
+            self._joins[rank] += 1
+            self._joining.add(rank)
             self._look_for_absentees()
+        elif note["event"] == "joined":
+            self._joining.discard(rank)
         else:
             self.fail(Failure(rank, note["text"], culprit=note["culprit"]))
 
@@ -64,8 +69,11 @@ class Verdict:
             self._look_for_absentees()
 
     def _look_for_absentees(self) -> None:
-        if self._joined and not self.failures and (absent := self._exited - self._joined):
-            rank, waiter = min(absent), min(self._joined)
+        if not self._joining or self.failures:
+            return
+        waiter = max(sorted(self._joining), key=self._joins.__getitem__)
+        if absent := [rank for rank in self._exited if self._joins[rank] < self._joins[waiter]]:
+            rank = min(absent)
             self.fail(Failure(rank, f"rank {rank} has exited, but rank {waiter} waits for it in init_process_group", 0))
 
     def cause(self) -> Failure:

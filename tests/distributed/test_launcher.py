@@ -19,6 +19,7 @@ from click.testing import CliRunner
 from distnn_launcher.cli import main
 from distnn_launcher.cores import usable_cores
 from distnn_launcher.hosts import parse_hosts
+from distnn_launcher.verdict import Verdict
 from ranks import LAUNCH, Job, launch, run
 
 BACKENDS = pytest.mark.parametrize("backend", ["zmq", "mpi"])
@@ -147,6 +148,16 @@ def test_the_failure_is_printed_last(script, backend, action, status, last_words
         job.finish()
     assert job.status == status and re.search(f"distnn: rank 1 {last_words}\n$", job.text, re.DOTALL), job.text
     assert job.ended - float(re.findall(r"fault at (\S+)", job.text)[0]) < 2
+
+
+def test_an_exit_is_a_failure_only_while_another_rank_waits_to_join():
+    verdict = Verdict()
+    for event in ("joining", "joined"):
+        verdict.take_note(0, {"event": event})
+    verdict.take_exit(1, 0)  # it had redirected its standard error, and its notes with it
+    assert not verdict.failures
+    verdict.take_note(0, {"event": "joining"})
+    assert verdict.cause().text == "rank 1 has exited, but rank 0 waits for it in init_process_group"
 
 
 @BACKENDS
