@@ -54,7 +54,7 @@ def _own_address(place: Place, is_with_rank_zero: bool) -> str:
 
 
 class Job:
-    def __init__(self, place: Place, backend: str, generation: int, limit: float | None) -> None:
+    def __init__(self, place: Place, backend: str, limit: float | None) -> None:
         self.place, self.backend, self.limit, self.pid = place, backend, limit, os.getpid()
         self.liveness = Liveness(place.rank, place.size, liveness_timeout())
         self.groups: list[ProcessGroup] = []
@@ -64,11 +64,11 @@ class Job:
         self._lane_class = Team
         transport = None
         if place.size > 1 or backend == "mpi":
-            with contextlib.closing(self._meet(generation)) as meeting:
+            with contextlib.closing(self._meet()) as meeting:
                 transport = self._connect(meeting) if place.size > 1 else None
         self.mailbox = Mailbox(self.liveness, transport)
 
-    def _meet(self, generation: int) -> rendezvous.Meeting:
+    def _meet(self) -> rendezvous.Meeting:
         place, limit = self.place, self.limit or _JOIN_SECONDS
         if self.backend == "mpi" or (place.starter == "mpiexec" and not (place.host or place.path)):
             if not is_mpi_available():
@@ -80,7 +80,7 @@ class Job:
             from distnn.distributed.mpi import MpiMeeting
 
             return MpiMeeting(place, limit)
-        return rendezvous.meet(place, generation, limit)
+        return rendezvous.meet(place, limit)
 
     def _connect(self, meeting: rendezvous.Meeting) -> Transport:
         with contextlib.suppress(ValueError, OSError):  # each peer takes several descriptors

@@ -43,8 +43,7 @@ def resolve(host: str) -> str:
         raise DistError(f"cannot find an IPv4 address for the host {host!r}: {error}") from None
 
 
-def meet(place: Place, generation: int, limit: float) -> Meeting:
-    """`generation` counts this process's earlier meetings."""
+def meet(place: Place, limit: float) -> Meeting:
     if place.path:
         return _FileMeeting(place, limit)
     if place.local_size == place.size and (place.job or place.host):
@@ -55,7 +54,7 @@ def meet(place: Place, generation: int, limit: float) -> Meeting:
             "set MASTER_ADDR and MASTER_PORT, or pass init_method"
         )
     is_local = HAS_LOCAL_SOCKETS and is_loopback(place.host) and place.local_size in (None, place.size)
-    name = f"{place.job}-{place.port}-{generation}" if is_local else None
+    name = f"{place.job}-{place.port}" if is_local else None
     return (_Guest if place.rank else _Host)(place, name, limit)
 
 

@@ -41,7 +41,6 @@ class Backend(str):
 
 _job: Job | None = None
 _latest_job: Job | None = None  # it outlives its group, since an exception may follow a `finally` that destroys that
-_jobs_joined = 0
 
 _is_under_bare_mpiexec = protocol.mpi_variables().get("WORLD_SIZE", "1") != "1" and not protocol.supervisor
 if _is_under_bare_mpiexec and sys.excepthook is sys.__excepthook__:
@@ -83,7 +82,7 @@ def init_process_group(
 
     A rank waits for a live peer for as long as it takes, unless `timeout` sets a limit.
     """
-    global _job, _latest_job, _jobs_joined
+    global _job, _latest_job
     if _job is not None:
         raise ValueError("trying to initialize the default process group twice!")
     if store is not None:
@@ -94,8 +93,7 @@ def init_process_group(
     supervisor = protocol.supervisor if place.size > 1 else None
     if supervisor:
         supervisor({"event": "joining"})
-    _jobs_joined += 1
-    job = Job(place, backend, _jobs_joined, seconds(timeout))
+    job = Job(place, backend, seconds(timeout))
     if supervisor:
         supervisor({"event": "joined"})
     if _latest_job is None:

@@ -39,6 +39,8 @@ def test_each_init_method_in_turn(tmp_path):
     port, meeting = free_port(), tmp_path / "meeting"
     body = f"""
 rank = int(sys.argv[1])
+if rank == 0:  # ranks meet whatever groups each has had before
+    add_up()
 add_up("gloo", "tcp://127.0.0.1:{port}", rank=rank, world_size=2)
 add_up(init_method=f"file://{meeting}?rank={{rank}}&world_size=2")
 os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="localhost", MASTER_PORT="{port}")
