@@ -18,6 +18,16 @@ class PeerError(DistError):
         self.culprit, self.cause, self.is_announced = culprit, cause, is_announced
 
 
+class NestedCall(DistError):
+    """A thread has started one exchange in the middle of another, which would mix up their data."""
+
+    def __init__(self, interrupted: str) -> None:
+        super().__init__(
+            f"cannot communicate in the middle of {interrupted}. In a signal handler, set a flag, and act on it in the "
+            "training loop."
+        )
+
+
 class Disagreement(Exception):
     """Every rank of a collective raises this if their calls differ. The group turns it into a DistError."""
 

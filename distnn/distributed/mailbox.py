@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from distnn.distributed.errors import DistError
+from distnn.distributed.errors import DistError, NestedCall
 from distnn.distributed.liveness import Liveness
 from distnn.distributed.waiting import SLICE_SECONDS, Wait
 
@@ -51,7 +51,9 @@ class Mailbox:
 
     def __init__(self, liveness: Liveness, transport: Transport | None) -> None:
         self.liveness, self.transport = liveness, transport
-        self._sending, self._collecting, self._changed = threading.Lock(), threading.Lock(), threading.Condition()
+        # A signal handler may run on the thread that holds a lock. It can close the mailbox, but not use it.
+        self._sending, self._collecting, self._changed = threading.RLock(), threading.RLock(), threading.Condition()
+        self._is_sending = self._is_collecting = False
         self._early: dict[tuple[int, int], collections.deque[Message]] = {}
         self._expected: dict[tuple[int, int], collections.deque[Receipt]] = {}
 
@@ -59,14 +61,20 @@ class Mailbox:
         """`array` is flat and contiguous. It is copied, so this never waits for the peer."""
         rank, sent = self.liveness.rank, self.liveness.sent
         with self._sending:
-            checked = _HEADER.pack(0, rank, sent[peer], channel, tag)[4:] + label.encode()
-            envelope = zlib.crc32(checked).to_bytes(4, "little") + checked
-            if peer == rank:
-                self._deliver(envelope, array.view(np.uint8).copy())
-            else:
-                assert self.transport
-                self.transport.post(peer, envelope, array.view(np.uint8))
-            sent[peer] += 1
+            if self._is_sending:
+                raise NestedCall("a send")
+            try:
+                self._is_sending = True
+                checked = _HEADER.pack(0, rank, sent[peer], channel, tag)[4:] + label.encode()
+                envelope = zlib.crc32(checked).to_bytes(4, "little") + checked
+                if peer == rank:
+                    self._deliver(envelope, array.view(np.uint8).copy())
+                else:
+                    assert self.transport
+                    self.transport.post(peer, envelope, array.view(np.uint8))
+                sent[peer] += 1
+            finally:
+                self._is_sending = False
 
     def expect(self, sources: Sequence[int], channel: int, tag: int) -> Receipt:
         receipt, key = Receipt(sources), (channel, tag)
@@ -96,18 +104,23 @@ class Mailbox:
     def poll(self, receipt: Receipt, seconds: float = 0) -> bool:
         """Deliver messages until the receipt has its own, or none has come for `seconds`."""
         if self.transport and self._collecting.acquire(blocking=False):
+            if self._is_collecting:
+                self._collecting.release()
+                raise NestedCall("a receive")
             try:
+                self._is_collecting = True
                 while not receipt.message and (arrival := self.transport.collect(seconds)):
                     self._deliver(*arrival)
                     if seconds:
                         break
             finally:
+                self._is_collecting = False
                 self._collecting.release()
                 with self._changed:
                     self._changed.notify_all()
         else:
             with self._changed:
-                if not receipt.message and (self._collecting.locked() or not self.transport):
+                if not receipt.message and (self._is_collecting or not self.transport):
                     self._changed.wait(seconds)
         return receipt.message is not None
 

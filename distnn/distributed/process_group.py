@@ -8,7 +8,7 @@ import numpy as np
 
 from distnn.distributed import calls
 from distnn.distributed.calls import Call
-from distnn.distributed.errors import Disagreement, DistError, name_ranks
+from distnn.distributed.errors import Disagreement, DistError, NestedCall, name_ranks
 from distnn.distributed.team import Team
 from distnn.distributed.work import Work, Worker
 
@@ -28,6 +28,7 @@ class ProcessGroup:
         self.unusable = ""  # why, if it is
         self._count = 0
         self._lock = threading.RLock()
+        self._running: Call | None = None
         self._worker: Worker | None = None
         self._latest: Work | None = None
 
@@ -57,15 +58,20 @@ class ProcessGroup:
         with self._lock:
             if self.unusable:
                 self.check_usable()
+            if self._running:
+                raise NestedCall(self._running.text)
             self._count += 1
             calls.context.limit = self.limit
             try:
+                self._running = call
                 return collective(call, *arguments)
             except Disagreement:
                 raise DistError(self.explain(call)) from None
             except BaseException as error:
                 self.unusable = f"{call.text} was cut short by {error!r}"
                 raise
+            finally:
+                self._running = None
 
     def submit(self, action: Callable[[], Any]) -> Work:
         """Have the group's communication thread run `action`, which calls `run`."""

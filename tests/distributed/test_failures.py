@@ -165,6 +165,27 @@ if rank < 2:
     assert job.status == 0, job.text
 
 
+@pytest.mark.parametrize("wait", ["dist.recv(tensor, 1)", "dist.all_reduce(tensor)"])
+def test_a_signal_handler_can_leave_but_not_communicate_during_a_wait(tmp_path, wait):
+    body = f"""
+def handler(number, frame):
+    try:
+        {wait}
+    except dist.DistError as error:
+        print(error)
+    dist.destroy_process_group()
+    sys.exit("left")
+
+if rank == 0:
+    signal.signal(signal.SIGALRM, handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.2)
+    {wait}
+time.sleep(600)
+"""
+    job = launch(script(tmp_path, body), 2)
+    assert "In a signal handler, set a flag" in job.text and job.text.endswith("left\n"), job.text
+
+
 @BACKENDS
 def test_an_uncaught_disagreement_shows_both_sides(tmp_path, backend):
     body = "fault()\ndist.all_reduce(tensor[rank:])\nprint('got a result')"
