@@ -95,7 +95,9 @@ def init_process_group(
         supervisor({"event": "joining"})
     job = Job(place, backend, seconds(timeout))
     if supervisor:
-        supervisor({"event": "joined"})
+        supervisor({"event": "joined", "backend": backend})
+        if backend == "mpi":
+            multiprocessing.util.Finalize(None, supervisor, [{"event": "exiting"}], exitpriority=0)
     if _latest_job is None:
         _install_hooks()
     # Unlike `atexit`, this also runs in the children of `multiprocessing`.

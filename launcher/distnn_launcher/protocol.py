@@ -1,5 +1,6 @@
 """What the launcher and its ranks tell each other: variables going in, and notes on standard error coming out."""
 
+import functools
 import json
 import os
 from collections.abc import Callable
@@ -30,10 +31,12 @@ def mpi_variables() -> dict[str, str]:
     return {}
 
 
-def _tell_launcher(note: dict[str, Any]) -> None:
-    with open(2, "wb", closefd=False) as stream:
+def _tell_launcher(descriptor: int, note: dict[str, Any]) -> None:
+    with open(descriptor, "wb", closefd=False) as stream:
         stream.write(NOTE_MARK + json.dumps(note).encode() + b"\n")
 
 
 # Takes this rank's notes, if anyone does. `spawn` puts its own here.
-supervisor: Callable[[dict[str, Any]], None] | None = _tell_launcher if SUPERVISOR in os.environ else None
+supervisor: Callable[[dict[str, Any]], None] | None = None
+if SUPERVISOR in os.environ:
+    supervisor = functools.partial(_tell_launcher, os.dup(2))  # a copy, since the script may redirect its own

@@ -41,6 +41,7 @@ class Verdict:
         self._failed_at = math.inf
         self._joins: collections.Counter[int] = collections.Counter()  # each rank's calls of init_process_group
         self._joining: set[int] = set()  # the ranks that are inside one
+        self._in_mpi: set[int] = set()  # the ranks that have yet to begin an orderly exit, which finalizes MPI
         self._exited: set[int] = set()
 
     def fail(self, failure: Failure) -> None:
@@ -55,6 +56,10 @@ class Verdict:
             self._look_for_absentees()
         elif note["event"] == "joined":
             self._joining.discard(rank)
+            if note["backend"] == "mpi":
+                self._in_mpi.add(rank)
+        elif note["event"] == "exiting":
+            self._in_mpi.discard(rank)
         else:
             self.fail(Failure(rank, note["text"], culprit=note["culprit"]))
 
@@ -64,6 +69,8 @@ class Verdict:
             how = f"exited with status {status}" if status > 0 else f"was killed by {signal_name(-status)}"
             text = f"{who} {how}{_HINTS.get(-status, '')}"
             self.fail(Failure(rank, f"{text}:\n{last_words}" if last_words else text, status))
+        elif not status and rank in self._in_mpi:  # mpiexec now interrupts the others, which are not to blame
+            self.fail(Failure(rank, f"{who} exited without finalizing MPI, as os._exit does", 0))
         if rank >= 0:
             self._exited.add(rank)
             self._look_for_absentees()

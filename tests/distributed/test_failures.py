@@ -60,6 +60,11 @@ def test_a_rank_ends_while_others_wait(tmp_path, backend, ending):
     assert job.text.count("Traceback") <= 1
 
 
+def test_a_rank_exits_without_finalizing_mpi(tmp_path):
+    job = launch(script(tmp_path, ONE_FAILS.format("os._exit(0)")), 2, "--backend", "mpi")
+    assert_ended(job, 2, "rank 1 exited without finalizing MPI, as os._exit does")
+
+
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_a_rank_ends_under_bare_mpiexec(tmp_path, ending):
     job = run([MPIEXEC, "-n", 2, sys.executable, script(tmp_path, ONE_FAILS.format(ENDINGS[ending][0]))])

@@ -153,7 +153,7 @@ def test_the_failure_is_printed_last(script, backend, action, status, last_words
 def test_an_exit_is_a_failure_only_while_another_rank_waits_to_join():
     verdict = Verdict()
     for event in ("joining", "joined"):
-        verdict.take_note(0, {"event": event})
+        verdict.take_note(0, {"event": event, "backend": "zmq"})
     verdict.take_exit(1, 0)  # it had redirected its standard error, and its notes with it
     assert not verdict.failures
     verdict.take_note(0, {"event": "joining"})
