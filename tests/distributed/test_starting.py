@@ -62,7 +62,8 @@ def test_a_size_that_disagrees_with_mpi_is_refused(tmp_path):
     assert job.status == 1 and re.search(r"rank \d of 2, but MPI makes it rank 0 of 1", job.text), job.text
 
 
-def test_two_jobs_at_once_do_not_meet(tmp_path):
+@pytest.mark.parametrize("backend", ["zmq", "mpi"])
+def test_two_jobs_at_once_do_not_meet(tmp_path, backend):
     body = """
 os.environ["MASTER_PORT"] = "29500"
 rank, value = int(os.environ["RANK"]), int(sys.argv[1])
@@ -73,7 +74,7 @@ dist.init_process_group()
 dist.all_reduce(tensor := distnn.tensor(value))
 assert tensor.item() == 2 * value
 """
-    command = [*LAUNCH, "-n", 2, write_script(tmp_path, body)]
+    command = [*LAUNCH, "-n", 2, "--backend", backend, write_script(tmp_path, body)]
     with Job([*command, 1]) as first, Job([*command, 10]) as second:
         assert first.finish().status == second.finish().status == 0, first.text + second.text
 
