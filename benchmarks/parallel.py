@@ -147,6 +147,7 @@ def memory():
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--rank"]:
         dist.init_process_group()
+        distnn.manual_seed(0)
         figure = globals()[sys.argv[2]](sys.argv[3])
         if dist.get_rank() == 0:
             print(figure)

@@ -61,7 +61,9 @@ class Job:
 
     @property
     def output(self):
-        return Path(self._file.name).read_text(errors="replace")
+        """Without the notice of a cold compile cache, which comes in whichever test runs first."""
+        text = Path(self._file.name).read_text(errors="replace")
+        return re.sub(r".*distnn: compiling kernels.*\n", "", text)
 
     def wait_for(self, pattern, count=1):
         """The matches, once there are `count` of them."""

@@ -39,7 +39,8 @@ def test_it_learns_and_samples(serial):
 
 
 def test_a_byte_order_mark_and_crlf_change_nothing(serial, tmp_path):
-    assert train_alone(tmp_path / "notepad.txt", TEXT.replace("\n", "\r\n").encode("utf-8-sig")).text == serial.text
+    job = train_alone(tmp_path / "notepad.txt", TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert job.text == serial.text
 
 
 @pytest.mark.parametrize("arrangement", ["--tensor 2 --shard", "--data 1 --pipeline 2 --tensor 2"])

@@ -83,9 +83,9 @@ def test_order_with_ties_and_special_values(dtype, length, kinds, descending, da
         values = random.integers(-kinds, kinds, (2, length)).astype(dtype)
     if dtype.startswith("float"):
         values[0, random.integers(length, size=6)] = [math.nan, -math.nan, math.inf, -math.inf, 0.0, -0.0]
-    if data.draw(st.booleans(), "already sorted"):
+    if data.draw(st.booleans(), label="already sorted"):
         values.sort()
-    ours, theirs, k = distnn.from_numpy(values), torch.from_numpy(values), data.draw(st.integers(0, length), "k")
+    ours, theirs, k = distnn.from_numpy(values), torch.from_numpy(values), data.draw(st.integers(0, length), label="k")
     expected = theirs.sort(descending=descending, stable=True)
     assert_same(ours.sort(descending=descending), expected)
     assert_same(ours.topk(k, largest=descending), [part[:, :k] for part in expected])

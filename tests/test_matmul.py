@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import distnn
+from distnn.autograd.graph import Claim
 from distnn.nn import functional
 
 LAYOUTS = ["rows", "columns", "gaps", "repeated"]
@@ -85,7 +86,7 @@ class Bucket:
         self.memory, self.received = distnn.zeros_like(weight)._array, None
 
     def begin(self):
-        return 1.0
+        return Claim((), 1.0)
 
     def destination(self):
         return self.memory

@@ -21,13 +21,22 @@ def _core_of(cpu: int) -> str:
         return str(cpu)
 
 
-def _quotas() -> list[int]:
+def _quotas(root: Path = Path("/")) -> list[int]:
+    """The limits of this process's cgroup and of those above it, in either version of the interface."""
+    groups = {Path("/")}
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                groups.update([Path(path), *Path(path).parents])
     quotas = []
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError):
-            quota, period = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in names).split()
-            if quota.isdigit():
-                quotas.append(math.ceil(int(quota) / int(period)))
+    for group in groups:
+        for mount, names in (("", ["cpu.max"]), ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"])):
+            folder = root / "sys/fs/cgroup" / mount / group.relative_to("/")
+            with contextlib.suppress(OSError):
+                quota, period = " ".join((folder / name).read_text() for name in names).split()
+                if quota.isdigit():
+                    quotas.append(math.ceil(int(quota) / int(period)))
     return quotas
 
 

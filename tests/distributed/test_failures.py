@@ -235,7 +235,8 @@ def test_a_job_listens_on_no_outside_address_and_leaves_nothing(tmp_path, backen
         os.killpg(job.process.pid, number)  # as a terminal does
         job.finish()
         deadline = time.monotonic() + 5
-        while job.pids() and time.monotonic() < deadline:
+        # A dying process loses its environment, by which it is found, a moment before its sockets.
+        while (job.pids() or sockets & {row[6] for row in table("unix")}) and time.monotonic() < deadline:
             time.sleep(0.05)
         assert not job.pids()
     assert not sockets & {row[6] for row in table("unix")}
