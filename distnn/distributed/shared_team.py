@@ -8,14 +8,16 @@ import contextlib
 import json
 import mmap
 import os
+import secrets
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from distnn.distributed import peer_memory
 from distnn.distributed.calls import Call, digest
-from distnn.distributed.errors import Disagreement
+from distnn.distributed.errors import Disagreement, DistError
 from distnn.distributed.mailbox import Mailbox
 from distnn.distributed.team import NOTHING, Team
 from distnn.distributed.waiting import Wait
@@ -23,6 +25,8 @@ from distnn_kernels import cpu
 from distnn_kernels.cpu import lockstep
 from distnn_kernels.cpu.combining import combiner
 from distnn_kernels.cpu.lockstep import ALL_GATHER, ALL_REDUCE, BROADCAST, IN_PLACE, REDUCE_SCATTER, SMALL, SMALL_BYTES
+
+_DIRECT_BYTES = 4 << 20
 
 
 def map_together(team: Team, call: Call, size: int) -> np.ndarray | None:
@@ -59,6 +63,7 @@ class SharedTeam(Team):
         self._lockstep = lockstep.Lockstep(memory, self.rank, self.size, crowded)
         self._allocations: dict[int, tuple[int, int]] = {}  # by number: this rank's address, and the bytes a rank
         self._allocated = 0
+        self._can_read_peers: bool | None = None
 
     def _try(self, call: Call, key: int, arguments: tuple[Any, ...]) -> bool:
         """Whether the ranks' keys agreed, and so the collective has run."""
@@ -72,9 +77,9 @@ class SharedTeam(Team):
                     steps.advance(steps.own, steps.shared, key, *arguments)
         return phase == lockstep.DONE
 
-    def _run(self, call: Call, *arguments: Any) -> None:
+    def _run(self, call: Call, *arguments: Any, tries: int = 2) -> None:
         # Keys also differ if only some ranks could reduce in place. Those fall back on the second try.
-        if not (self._try(call, call.key, arguments) or self._try(call, call.key, arguments)):
+        if not (self._try(call, call.key, arguments) or (tries > 1 and self._try(call, call.key, arguments))):
             raise Disagreement
 
     def barrier(self, call: Call) -> None:
@@ -94,14 +99,38 @@ class SharedTeam(Team):
         self._run(call, BROADCAST, flat, flat, flat.nbytes, 0, 0, root)
 
     def all_reduce(self, call: Call, flat: np.ndarray, op: int) -> None:
-        size, code = flat.nbytes, combiner(flat.dtype)
+        size, code, tries = flat.nbytes, combiner(flat.dtype), 2
         if size > SMALL_BYTES and self._allocations and (found := self._locate(flat)):
             key, stride = found
-            in_place = self._try(call, call.key ^ key, (IN_PLACE, flat, flat, size, code, op, stride))
-            if not (in_place or self._try(call, call.key, (ALL_REDUCE, flat, flat, size, code, op, 0))):
-                raise Disagreement
-        else:
-            self._run(call, ALL_REDUCE if size > SMALL_BYTES else SMALL, flat, flat, size, code, op, 0)
+            if self._try(call, call.key ^ key, (IN_PLACE, flat, flat, size, code, op, stride)):
+                return
+            tries = 1
+        if size >= _DIRECT_BYTES:
+            self._run(call, SMALL, NOTHING, NOTHING, 0, 0, 0, 0, tries=tries)
+            if self._reads_peers(call):
+                return self._reduce_directly(call, flat, op)
+        self._run(call, ALL_REDUCE if size > SMALL_BYTES else SMALL, flat, flat, size, code, op, 0, tries=tries)
+
+    def _from_all(self, call: Call, *numbers: int) -> np.ndarray:
+        everyone = np.empty((self.size, len(numbers)), np.int64)
+        self.all_gather(call, np.array(numbers, np.int64), everyone.ravel())
+        return everyone
+
+    def _reads_peers(self, call: Call) -> bool:
+        """Tried once, on a random word, since a process number means nothing in another namespace."""
+        if self._can_read_peers is None:
+            own, seen = np.array([secrets.randbits(63)]), np.zeros(1, np.int64)
+            offers = self._from_all(call, os.getpid(), own.ctypes.data, own[0]).tolist()
+            works = all(peer_memory.read_into(seen, pid, address) and seen[0] == word for pid, address, word in offers)
+            self._can_read_peers = bool(self._from_all(call, works).all())
+        return self._can_read_peers
+
+    def _reduce_directly(self, call: Call, flat: np.ndarray, op: int) -> None:
+        places = self._from_all(call, os.getpid(), flat.ctypes.data).tolist()
+        # If a read failed because a rank died, the barrier after it names that rank.
+        reduced = self._from_all(call, peer_memory.reduce_own_part(flat, op, places, self.rank)).all()
+        if not (reduced and self._from_all(call, peer_memory.collect_other_parts(flat, places, self.rank)).all()):
+            raise DistError(f"a rank could not read another's memory in {call.text}")
 
     def _locate(self, flat: np.ndarray) -> tuple[int, int] | None:
         """For an array in shared memory: a key for its place, and the distance to the next rank's."""

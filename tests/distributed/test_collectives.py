@@ -217,6 +217,9 @@ def check_shared_zeros():
     mixed = [tensor[0], tensor[2], distnn.empty(100_001)][rank % 3].copy_(own(100_001))
     dist.all_reduce(mixed)
     same(mixed, of_all_ranks(100_001).sum(0))
+    large = [dist.shared_zeros(1_100_001), distnn.empty(1_100_001)][rank % 2].copy_(own(1_100_001))
+    dist.all_reduce(large)
+    same(large, of_all_ranks(1_100_001).sum(0))
 
 
 def check_async_operations_keep_their_order():
