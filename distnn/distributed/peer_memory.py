@@ -5,7 +5,9 @@ that this way, if the system lets a process read its siblings' memory.
 """
 
 import ctypes
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,18 +18,24 @@ from distnn_kernels.cpu.combining import combine
 _PIECE_BYTES = 1 << 19
 _MOST_A_READ = 1 << 30
 _Span = ctypes.c_size_t * 2
-_read = ctypes.CDLL(None).process_vm_readv
-_read.argtypes = ctypes.c_int, _Span, ctypes.c_ulong, _Span, ctypes.c_ulong, ctypes.c_ulong
-_read.restype = ctypes.c_ssize_t
 
 Places = Sequence[Sequence[int]]  # for each rank, its process and its array's address
+
+
+@functools.cache
+def _reader() -> Any:
+    """Looked up on first use: only Linux has it, and only there do ranks share memory."""
+    read = ctypes.CDLL(None).process_vm_readv
+    read.argtypes = ctypes.c_int, _Span, ctypes.c_ulong, _Span, ctypes.c_ulong, ctypes.c_ulong
+    read.restype = ctypes.c_ssize_t
+    return read
 
 
 def read_into(target: np.ndarray, pid: int, address: int) -> bool:
     """Whether all of the contiguous `target` could be filled."""
     for start in range(0, target.nbytes, _MOST_A_READ):
         size = min(_MOST_A_READ, target.nbytes - start)
-        if _read(pid, _Span(target.ctypes.data + start, size), 1, _Span(address + start, size), 1, 0) != size:
+        if _reader()(pid, _Span(target.ctypes.data + start, size), 1, _Span(address + start, size), 1, 0) != size:
             return False
     return True
 
