@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distnn_kernels.cpu.jit import LANES, Longs, Pointer, emitted, kernel
-from distnn_kernels.cpu.jit.simd import splat, store
+from distnn_kernels.cpu.jit import LANES, Longs, Pointer, kernel
+from distnn_kernels.cpu.jit.simd import prefetch, splat, store
 from distnn_kernels.cpu.memory import empty
 from distnn_kernels.cpu.transpose import copy_block
 from distnn_kernels.layout import ceil_div
@@ -64,11 +64,6 @@ class Task(NamedTuple):
         return weight.reshape(self.groups, self.filters, self.channels, -1).transpose(0, 3, 2, 1)
 
 
-@emitted
-def _prefetch(place: Pointer) -> None:
-    place.prefetch()
-
-
 @kernel
 def _pack(start: int, stop: int, target: Pointer, source: Pointer, plan: Longs) -> None:
     """An item is a band of the sheets of one panel of one group."""
@@ -87,10 +82,10 @@ def _pack(start: int, stop: int, target: Pointer, source: Pointer, plan: Longs) 
             corner = source + (group * source_group + sheet * source_sheet + panel * width * source_column)
             if rows < LANES:  # too short a run for the processor to see the next one coming
                 for column in range(count):
-                    _prefetch(corner + (2 * source_sheet + column * source_column))
+                    prefetch(corner + (2 * source_sheet + column * source_column))
                 for row in range(rows):
                     for column in range(0, count, LANES):
-                        _prefetch(out + (2 * target_sheet + row * target_row + column))
+                        prefetch(out + (2 * target_sheet + row * target_row + column))
             copy_block(out, target_row, corner, source_row, source_column, rows, count)
 
 
